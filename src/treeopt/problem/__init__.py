@@ -1,0 +1,1 @@
+"""The problem over integer cells that every solver takes."""

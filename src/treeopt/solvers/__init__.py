@@ -1,0 +1,1 @@
+"""The mixed-integer back ends."""
