@@ -13,16 +13,20 @@ if TYPE_CHECKING:
     from treeopt.errors import TreeoptError as TreeoptError
     from treeopt.errors import UnsupportedModelError as UnsupportedModelError
     from treeopt.search import Search as Search
+    from treeopt.solvers import SCIP as SCIP
+    from treeopt.solvers import Gurobi as Gurobi
 
 __version__ = "0.1.0"
 
 # Each name loads on first use, so that `import treeopt` pulls in no heavy library.
 _MODULES = {
     "Ensemble": "ensemble",
+    "Gurobi": "solvers",
     "InfeasibleError": "errors",
     "InputError": "errors",
     "Interrupted": "errors",
     "NoSolutionError": "errors",
+    "SCIP": "solvers",
     "Search": "search",
     "SolverError": "errors",
     "TreeoptError": "errors",

@@ -1,11 +1,43 @@
 """A mixed-integer linear program, and what a back end reports of it."""
 
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from treeopt.solving import Status
+
+
+class LinearRows(NamedTuple):
+    """The rows `low <= matrix @ z <= high`."""
+
+    matrix: sparse.csr_array  # (rows, columns)
+    low: np.ndarray  # (rows,)
+    high: np.ndarray  # (rows,)
+
+    def unpack(self) -> Iterator[tuple[list[int], list[float], float, float]]:
+        """Each row's columns, coefficients and two ends, as Python numbers."""
+        columns, values = self.matrix.indices.tolist(), self.matrix.data.tolist()
+        spans = pairwise(self.matrix.indptr.tolist())
+        for (first, end), low, high in zip(
+            spans, self.low.tolist(), self.high.tolist(), strict=True
+        ):
+            yield columns[first:end], values[first:end], low, high
+
+
+def stack(parts: list[LinearRows]) -> LinearRows:
+    matrices, lows, highs = zip(*parts, strict=True)
+    return LinearRows(
+        sparse.csr_array(sparse.vstack(matrices, format="csr")),
+        np.concatenate(lows),
+        np.concatenate(highs),
+    )
+
+
+# Given a candidate that is whole where it must be, the rows that it breaks, or None.
+LazyRows = Callable[[np.ndarray], LinearRows | None]
 
 
 class Program(NamedTuple):
@@ -19,6 +51,17 @@ class Program(NamedTuple):
     low: np.ndarray  # (columns,)
     high: np.ndarray  # (columns,)
     integer: np.ndarray  # (columns,) bool
+
+    @property
+    def rows(self) -> LinearRows:
+        return LinearRows(self.matrix, self.row_low, self.row_high)
+
+    def with_rows(self, extra: LinearRows) -> "Program":
+        matrix, low, high = stack([self.rows, extra])
+        return self._replace(matrix=matrix, row_low=low, row_high=high)
+
+    def value(self, solution: np.ndarray) -> float:
+        return float(self.objective @ solution + self.constant)
 
 
 class Report(NamedTuple):
