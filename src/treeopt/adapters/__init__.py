@@ -1,11 +1,15 @@
 """Readers that turn each library's fitted models into an `Ensemble`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeopt.ensemble import Ensemble
+from treeopt.adapters.reading import Reading, sum_rounding
+from treeopt.adapters.registry import read_model
+from treeopt.ensemble import Ensemble, Feature
+from treeopt.table import Table
 
 
 class Fitted(NamedTuple):
@@ -17,6 +21,37 @@ class Fitted(NamedTuple):
     rounding: float  # how far the model's own arithmetic can move a score from its float64 sum
 
 
-def read(model: Any, data: Any = None) -> Fitted:
-    """Read a fitted model or an `Ensemble`; `data` is the user's argument as it was given."""
-    raise NotImplementedError
+def read(model: Any, data: Any = None, *, quick: bool = True) -> Fitted:
+    """Read a fitted model or an `Ensemble`; `data` is the user's argument, or a `Table` of it.
+
+    With `quick`, `predict` takes the library's cheapest route rather than the public method.
+    """
+    table = data if data is None or isinstance(data, Table) else Table(data)
+    if isinstance(model, Ensemble):
+        rounding = sum_rounding(model.trees, model.base)
+        reading = Reading(model, rounding, model.predict, model.predict_encoded)
+    else:
+        reading = read_model(model, table)
+    ensemble = reading.ensemble if table is None else _spelled_as(table, reading.ensemble)
+
+    def predict(encoded: np.ndarray) -> np.ndarray:
+        if reading.predict_encoded is None or not quick:
+            predicted = reading.predict(ensemble.to_input(encoded))
+        else:
+            predicted = reading.predict_encoded(encoded)
+        return np.asarray(predicted, np.float64).reshape(len(encoded), len(ensemble.outputs))
+
+    return Fitted(ensemble, ensemble.to_input, predict, reading.rounding)
+
+
+def _spelled_as(table: Table, ensemble: Ensemble) -> Ensemble:
+    """The ensemble with the table's names and dtypes."""
+    features, form = ensemble.features, ensemble.form
+    stored = [feature.name for feature in features]
+    names = table.spell(stored)
+    if names != stored:
+        features = tuple(Feature(name, *old[1:]) for name, old in zip(names, features, strict=True))
+        if form.columns is not None and stored != list(range(len(stored))):
+            form = form._replace(columns=tuple(names))
+    dtypes = tuple(map(table.dtypes.__getitem__, table.locate(stored).tolist()))
+    return replace(ensemble, features=features, form=form._replace(dtypes=dtypes))

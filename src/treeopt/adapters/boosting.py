@@ -1,0 +1,178 @@
+"""Reading scikit-learn's boosted models."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from treeopt import links
+from treeopt.adapters.forests import join_records, read_inputs, read_structures
+from treeopt.adapters.reading import (
+    Head,
+    Reading,
+    alike_features,
+    binary_head,
+    fitted_names,
+    public_method,
+    python_labels,
+    separate_head,
+    softmax_head,
+    sum_rounding,
+    unknown_format,
+)
+from treeopt.adapters.registry import PREDICTING, kind_of
+from treeopt.ensemble import Ensemble, Feature, Rounds
+from treeopt.errors import UnsupportedModelError
+from treeopt.form import Form
+from treeopt.table import Table
+from treeopt.trees import Trees, assemble, ragged, with_subsets
+
+_TREES = {"sklearn.DecisionTreeRegressor", "sklearn.DecisionTreeClassifier"}
+_DUMMIES = {"sklearn.DummyRegressor", "sklearn.DummyClassifier"}
+_HISTOGRAM_FIELDS = {"value", "count", "feature_idx", "num_threshold", "missing_go_to_left", "gain"}
+_HISTOGRAM_FIELDS |= {"left", "right", "depth", "is_leaf", "bin_threshold", "is_categorical"}
+_HISTOGRAM_FIELDS |= {"bitset_idx"}
+
+
+def read_gradient_boosting(model: Any, table: Table | None) -> Reading:
+    n_rounds, n_scores = model.estimators_.shape
+    base, first, first_values = _read_init(model, n_scores)
+    boosted = [member.tree_ for member in model.estimators_.ravel()]
+    value = model.learning_rate * np.concatenate([tree.value for tree in boosted]).ravel()
+    score = np.arange(len(first) + len(boosted)) % n_scores
+    trees = read_structures(first + boosted, np.concatenate([*first_values, value]), score)
+    rounds = Rounds(len(first) + n_scores * np.arange(1, n_rounds + 1))
+    features, form = read_inputs(model, takes_missing=False)
+    ensemble = Ensemble(features, trees, base, *_read_head(model), rounds=rounds, form=form)
+
+    def predict_encoded(encoded: np.ndarray) -> np.ndarray:
+        return _from_raw(model, model._raw_predict(encoded.astype(np.float32, order="C")))
+
+    return Reading(ensemble, sum_rounding(trees, base), public_method(model), predict_encoded)
+
+
+def _read_init(model: Any, n_scores: int) -> tuple[np.ndarray, list[Any], list[np.ndarray]]:
+    """The initial scores: a constant, and trees with their nodes' values, score by score."""
+    from sklearn.ensemble._gb import _init_raw_predictions
+
+    init, zeros = model.init_, np.zeros(n_scores)
+    if isinstance(init, str):
+        return zeros, [], []
+
+    def scores_of(estimator: Any, rows: np.ndarray) -> np.ndarray:
+        return _init_raw_predictions(rows, estimator, model._loss, hasattr(model, "classes_"))
+
+    kind = kind_of(init, {*_TREES, *_DUMMIES, "sklearn.ForestRegressor"}, PREDICTING)
+    if kind in _DUMMIES and init.strategy != "stratified":
+        return scores_of(init, np.zeros((1, model.n_features_in_)))[0], [], []
+    if kind == "sklearn.ForestRegressor":
+        members = [member.tree_ for member in init.estimators_]
+        return zeros, members, [tree.value.ravel() / len(members) for tree in members]
+    if kind in _TREES:
+        at_nodes = SimpleNamespace(predict=np.ravel, predict_proba=np.asarray)
+        return zeros, [init.tree_] * n_scores, list(scores_of(at_nodes, init.tree_.value[:, 0]).T)
+    raise UnsupportedModelError(
+        f"This {type(model).__name__} starts from init={init!r}, which is neither a constant nor "
+        "a scikit-learn tree or regression forest. Refit it with one of those."
+    )
+
+
+def read_histogram_boosting(model: Any, table: Table | None) -> Reading:
+    predictors = [predictor for stage in model._predictors for predictor in stage]
+    nodes, sizes = join_records([predictor.nodes for predictor in predictors], _HISTOGRAM_FIELDS)
+    n_scores = model.n_trees_per_iteration_
+    trees = assemble(
+        sizes,
+        left=nodes["left"].astype(np.int32) - nodes["is_leaf"],  # a leaf's children are 0
+        right=nodes["right"],
+        feature=nodes["feature_idx"],
+        cut=nodes["num_threshold"],
+        missing_left=nodes["missing_go_to_left"],
+        value=nodes["value"],
+        score=np.arange(len(sizes)) % n_scores,
+    )
+    names = fitted_names(model)
+    features = alike_features(names or range(model.n_features_in_), Feature(None))
+    is_numeric = model.is_categorical_ is None
+    if not is_numeric:
+        trees = _read_categories(model, predictors, nodes["bitset_idx"], trees, features)
+    base = np.array(model._baseline_prediction, np.float64).ravel()
+    rounds = Rounds(n_scores * np.arange(1, len(model._predictors) + 1))
+    head = _read_head(model)
+    ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=Form(names))
+
+    def predict_encoded(encoded: np.ndarray) -> np.ndarray:
+        if not is_numeric:
+            return _from_raw(model, model._raw_predict(ensemble.to_input(encoded), n_threads=1))
+        raw = np.tile(model._baseline_prediction, (len(encoded), 1))
+        model._predict_iterations(encoded, model._predictors, raw, is_binned=False, n_threads=1)
+        return _from_raw(model, raw)
+
+    return Reading(ensemble, sum_rounding(trees, base), public_method(model), predict_encoded)
+
+
+def _read_categories(
+    model: Any, predictors: list[Any], bitset: np.ndarray, trees: Trees, features: list[Feature]
+) -> Trees:
+    """Label the categorical `features` in place, and return the trees with their subsets."""
+    # The model sees its categorical columns first.
+    order = np.argsort(~model.is_categorical_, kind="stable").astype(np.int32)
+    trees = trees._replace(feature=order[trees.feature] * (trees.left >= 0))
+    counts = np.zeros(len(features), np.intp)
+    encoder = model._preprocessor.named_transformers_["encoder"]
+    for index, categories in zip(order, encoder.categories_, strict=False):
+        # Missing values come last, and an unknown label is routed as missing too.
+        labels = tuple(x for x in python_labels(categories) if x is not None and x == x)
+        features[index], counts[index] = Feature(features[index].name, labels), len(labels)
+    nodes = np.flatnonzero((trees.left >= 0) & (counts[trees.feature] > 0))
+    bitsets = [predictor.raw_left_cat_bitsets for predictor in predictors]
+    first = np.cumsum([0, *map(len, bitsets)])[np.searchsorted(trees.root, nodes, "right") - 1]
+    sizes = counts[trees.feature[nodes]]
+    run, code = ragged(sizes)
+    words = np.concatenate(bitsets)[(first + bitset[nodes])[run], code // 32]
+    return with_subsets(trees, nodes, sizes, words >> code % 32 & 1 == 1)
+
+
+def _read_head(model: Any) -> Head:
+    link = type(model._loss.link).__name__
+    if link in ("IdentityLink", "LogLink"):
+        return separate_head(1, links.exp if link == "LogLink" else None)
+    if link in ("LogitLink", "HalfLogitLink"):
+        return binary_head(model.classes_, scale=2.0 if link == "HalfLogitLink" else 1.0)
+    if link == "MultinomialLogit":
+        return softmax_head(len(model.classes_), model.classes_)
+    raise unknown_format("scikit-learn", f"the link {link}")
+
+
+def _from_raw(model: Any, raw: np.ndarray) -> np.ndarray:
+    loss = model._loss
+    return loss.predict_proba(raw) if hasattr(model, "classes_") else loss.link.inverse(raw)
+
+
+def read_adaboost(model: Any, table: Table | None) -> Reading:
+    members, n_classes = model.estimators_, model.n_classes_
+    if kind_of(members[0], _TREES, PREDICTING) is None or n_classes < 2:
+        raise UnsupportedModelError(
+            f"This AdaBoostClassifier boosts {type(members[0]).__name__} on {n_classes} classes, "
+            "but treeopt needs single trees and two classes or more."
+        )
+    structures = [member.tree_ for member in members]
+    fractions = np.concatenate([tree.value[:, 0] for tree in structures])
+    weights = model.estimator_weights_[: len(members)]
+    if getattr(model, "algorithm", None) == "SAMME.R":  # the default of scikit-learn 1.5
+        logs = np.log(np.maximum(fractions, np.finfo(np.float64).eps))
+        votes = (n_classes - 1) * (logs - logs.mean(axis=1, keepdims=True))
+    else:
+        is_chosen = fractions.argmax(axis=1)[:, None] == np.arange(n_classes)
+        votes = np.where(is_chosen, 1, -1 / (n_classes - 1))
+        votes *= np.repeat(weights, [tree.node_count for tree in structures])[:, None]
+    votes /= weights.sum() * (n_classes - 1)
+    if n_classes == 2:
+        trees, head = read_structures(structures, votes @ [-1, 1]), binary_head(model.classes_)
+    else:
+        trees, head = read_structures(structures, votes), softmax_head(n_classes, model.classes_)
+    base = np.zeros(trees.value.shape[1])
+    features, form = read_inputs(model, takes_missing=False)
+    rounds = Rounds(np.arange(1, len(members) + 1), weights.copy())
+    ensemble = Ensemble(features, trees, base, *head, rounds=rounds, form=form)
+    return Reading(ensemble, sum_rounding(trees, base), model.predict_proba)

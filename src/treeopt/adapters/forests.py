@@ -1,0 +1,141 @@
+"""Reading scikit-learn's single trees and the forests of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treeopt import links
+from treeopt.adapters import cuts
+from treeopt.adapters.reading import (
+    FLOAT32_MAX,
+    Head,
+    Reading,
+    accepts_missing,
+    alike_features,
+    fitted_names,
+    python_labels,
+    public_method,
+    separate_head,
+    sum_rounding,
+    unknown_format,
+)
+from treeopt.ensemble import Ensemble, Feature, Rounds
+from treeopt.form import Form
+from treeopt.table import Table
+from treeopt.trees import Trees, assemble, tree_sizes
+
+_NODE_FIELDS = {"left_child", "right_child", "feature", "threshold", "missing_go_to_left"}
+_NODE_FIELDS |= {"impurity", "n_node_samples", "weighted_n_node_samples"}
+
+
+def read_tree(model: Any, table: Table | None) -> Reading:
+    return _read_average(model, [model])
+
+
+def read_forest(model: Any, table: Table | None) -> Reading:
+    return _read_average(model, model.estimators_)
+
+
+def _read_average(model: Any, members: Sequence[Any]) -> Reading:
+    structures = [member.tree_ for member in members]
+    head, columns = _read_head(model)
+    value = np.concatenate([structure.value for structure in structures])
+    value = value.reshape(len(value), -1)[:, columns] / len(members)
+    trees = read_structures(structures, value)
+    base = np.zeros(trees.value.shape[1])
+    features, form = read_inputs(model, _takes_missing(members[0]))
+    ensemble = Ensemble(features, trees, base, *head, rounds=averaged(len(members)), form=form)
+
+    def predict_encoded(encoded: np.ndarray) -> np.ndarray:
+        # The forest's own method spends a hundred times as long on handing out the trees.
+        rows = encoded.astype(np.float32, order="C")
+        total = sum(structure.predict(rows) for structure in structures)
+        return total.reshape(len(rows), -1)[:, columns] / len(members)
+
+    def predict(rows: Any) -> np.ndarray:
+        predicted = public_method(model)(rows)
+        return np.hstack(predicted) if isinstance(predicted, list) else predicted
+
+    return Reading(ensemble, sum_rounding(trees, base), predict, predict_encoded)
+
+
+def _read_head(model: Any) -> tuple[Head, Any]:
+    """The outputs, and their columns in a tree's flattened values."""
+    if not hasattr(model, "classes_"):
+        return separate_head(model.n_outputs_), slice(None)
+    if getattr(model, "n_outputs_", 1) == 1:
+        return separate_head(len(model.classes_), classes=model.classes_), slice(None)
+    groups = [python_labels(classes) for classes in model.classes_]
+    labels = tuple((index, label) for index, group in enumerate(groups) for label in group)
+    width = max(map(len, groups))
+    columns = [index * width + k for index, group in enumerate(groups) for k in range(len(group))]
+    return separate_head(len(labels))._replace(classes=labels), columns
+
+
+def _takes_missing(tree: Any) -> bool:
+    supports = getattr(tree, "_support_missing_values", None)
+    return supports is not None and bool(supports(np.empty((1, 0))))
+
+
+def read_isolation_forest(model: Any, table: Table | None) -> Reading:
+    structures = [member.tree_ for member in model.estimators_]
+    depth = np.concatenate([structure.compute_node_depths() for structure in structures]) - 1
+    samples = np.concatenate([structure.n_node_samples for structure in structures])
+    expected = len(structures) * _expected_depth(np.array([model.max_samples_]))[0]
+    length = depth + _expected_depth(samples)
+    value = length / expected if expected else np.full(len(length), 1 / len(structures))
+    trees = read_structures(structures, value)
+    # A forest that draws all the features passes them on in their own order.
+    if model._max_features != model.n_features_in_:
+        columns = np.array(model.estimators_features_, np.int32)
+        tree = np.repeat(np.arange(len(structures)), tree_sizes(trees))
+        trees = trees._replace(feature=columns[tree, trees.feature] * (trees.left >= 0))
+    features, form = read_inputs(model, accepts_missing(model.score_samples, model.n_features_in_))
+    base, head = np.zeros(1), separate_head(1, links.normality)
+    ensemble = Ensemble(features, trees, base, *head, rounds=averaged(len(structures)), form=form)
+    return Reading(ensemble, sum_rounding(trees, base), model.score_samples)
+
+
+def _expected_depth(samples: np.ndarray) -> np.ndarray:
+    """The mean depth at which random splits isolate one of so many samples (Liu et al. 2008)."""
+    many = np.maximum(samples, 3)
+    estimate = 2 * (np.log(many - 1) + np.euler_gamma) - 2 * (many - 1) / many
+    return np.where(samples > 2, estimate, np.maximum(samples - 1, 0))
+
+
+def read_structures(structures: Sequence[Any], value: np.ndarray, score: Any = None) -> Trees:
+    """Trees from scikit-learn's `tree_` objects, with `value` for all their nodes."""
+    tables = [structure.__getstate__()["nodes"] for structure in structures]
+    nodes, sizes = join_records(tables, _NODE_FIELDS)
+    return assemble(
+        sizes,
+        left=nodes["left_child"].astype(np.int32),
+        right=nodes["right_child"],
+        feature=nodes["feature"],
+        cut=cuts.float32_at_most(np.ascontiguousarray(nodes["threshold"])),
+        missing_left=nodes["missing_go_to_left"],
+        value=value,
+        score=score,
+    )
+
+
+def join_records(tables: Sequence[np.ndarray], known: set[str]) -> tuple[np.ndarray, list[int]]:
+    """Tables of nodes end to end, and their lengths."""
+    dtype = tables[0].dtype
+    if set(dtype.names or ()) != known:
+        raise unknown_format("scikit-learn", f"nodes with the fields {dtype.names}")
+    # As bytes, since NumPy would compare and copy the records field by field.
+    joined = b"".join([table.data for table in tables])
+    return np.frombuffer(joined, dtype), [len(table) for table in tables]
+
+
+def read_inputs(model: Any, takes_missing: bool) -> tuple[tuple[Feature, ...], Form]:
+    """The features and form of an estimator that casts its input to float32."""
+    names = fitted_names(model)
+    like = Feature(None, None, takes_missing, -FLOAT32_MAX, FLOAT32_MAX)
+    return tuple(alike_features(names or range(model.n_features_in_), like)), Form(names)
+
+
+def averaged(n_trees: int) -> Rounds:
+    return Rounds(np.arange(1, n_trees + 1), np.ones(n_trees))

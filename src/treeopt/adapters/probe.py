@@ -1,0 +1,62 @@
+"""Checking a reading against the model's own predictions, on rows that sit on its cuts."""
+
+import warnings
+
+import numpy as np
+
+from treeopt.adapters import Fitted
+from treeopt.adapters.reading import FLOAT32_MAX
+from treeopt.ensemble import Ensemble
+from treeopt.errors import UnsupportedModelError
+
+_ROWS = 64
+_LINK_ROUNDING = 1e-6  # links may be computed in float32
+
+
+def check_reading(fitted: Fitted) -> None:
+    """Raise unless the ensemble predicts what the model does, up to the model's rounding."""
+    ensemble = fitted.ensemble
+    rows = _probe_rows(ensemble)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about rows that the user never passed
+        own = fitted.predict(rows)
+    scores = ensemble.scores(rows)
+    for index, output in enumerate(ensemble.outputs):
+        rising = np.sign(output.weights) if output.softmax is None else 2 * output.weights - 1
+        low = output.evaluate(scores - fitted.rounding * rising)
+        high = output.evaluate(scores + fitted.rounding * rising)
+        size = np.abs(own[:, index]) + (ensemble.classes is not None)
+        slack = 0.0 if output.link is None and ensemble.classes is None else _LINK_ROUNDING * size
+        is_right = (low - slack <= own[:, index]) & (own[:, index] <= high + slack)
+        if not is_right.all():
+            row = is_right.argmin()
+            raise UnsupportedModelError(
+                f"On a probe row the model predicts {own[row, index]}, but its trees as treeopt "
+                f"read them give {output.evaluate(scores[row])}. It does something that treeopt "
+                "does not know; please report this with the library's version."
+            )
+
+
+def _probe_rows(ensemble: Ensemble) -> np.ndarray:
+    """Encoded rows of values on and just past the cuts, with every kind of label and NaN."""
+    trees, features = ensemble.trees, ensemble.features
+    random = np.random.default_rng(0)
+    is_cut = (trees.left >= 0) & (trees.subset < 0) & (np.abs(trees.cut) < FLOAT32_MAX)
+    cuts = trees.cut[is_cut][np.argsort(trees.feature[is_cut], kind="stable")]
+    counts = np.bincount(trees.feature[is_cut], minlength=len(features))
+    shape = _ROWS, len(features)
+    drawn = np.cumsum(counts) - counts + (random.random(shape) * counts).astype(np.intp)
+    rows = np.where(counts > 0, np.append(cuts, 0.0)[drawn], 1.0)
+    rows = np.where(random.random(shape) < 0.5, rows, np.nextafter(rows, np.inf))
+    for index, dtype in enumerate(ensemble.form.dtypes or ()):
+        if dtype == np.float32:
+            rows[:, index] = rows[:, index].astype(dtype)
+    rows[random.random(shape) < 0.05] = 0.0
+    ends = np.array([(feature.low, feature.high) for feature in features]).T
+    rows = np.where((ends[0] <= rows) & (rows <= ends[1]), rows, np.clip(1.0, *ends))
+    for index, feature in enumerate(features):
+        if feature.categories is not None:
+            rows[:, index] = random.integers(len(feature.categories), size=_ROWS)
+    takes_missing = np.array([feature.accepts_missing for feature in features])
+    rows[(random.random(shape) < 0.1) & takes_missing] = np.nan
+    return rows

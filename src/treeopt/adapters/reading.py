@@ -1,0 +1,112 @@
+"""What every reader returns, and the parts that they build it from."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.ensemble import Ensemble, Feature, Output
+from treeopt.errors import UnsupportedModelError
+from treeopt.links import Complement, Link, sigmoid
+from treeopt.trees import Trees
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Reading(NamedTuple):
+    """A model's trees, under the names that it stores, and its own way to predict."""
+
+    ensemble: Ensemble
+    rounding: float
+    predict: Callable[[Any], Any]  # its public method, for rows in the ensemble's form
+    predict_encoded: Callable[[np.ndarray], Any] | None = None  # a cheaper way into the library
+
+
+class Head(NamedTuple):
+    """The fields of an `Ensemble` that lead from scores to predictions, in their order there."""
+
+    outputs: tuple[Output, ...]
+    classes: tuple[Hashable, ...] | None = None
+    decision: np.ndarray | None = None
+
+
+def separate_head(
+    n_scores: int, link: Link | None = None, classes: Any = None, scale: float = 1.0
+) -> Head:
+    """One output for each score; with `classes`, the highest wins."""
+    return _head([Output(row, link) for row in scale * np.eye(n_scores)], classes)
+
+
+def softmax_head(n_scores: int, classes: Any = None) -> Head:
+    outputs = [Output(row, softmax=index) for index, row in enumerate(np.eye(n_scores))]
+    return _head(outputs, range(n_scores) if classes is None else classes)
+
+
+def binary_head(
+    classes: Any, link: Link | None = sigmoid, scale: float = 1.0, boundary: float = 0.0
+) -> Head:
+    """Two classes from one score. The second is predicted where the score is over `boundary`."""
+    first = Output(np.array([-scale]), link if link is sigmoid else Complement(link))
+    decision = np.array([[0.0, boundary], [1.0, 0.0]])
+    return Head((first, Output(np.array([scale]), link)), python_labels(classes), decision)
+
+
+def _head(outputs: list[Output], classes: Any) -> Head:
+    if classes is None:
+        return Head(tuple(outputs))
+    return Head(tuple(outputs), python_labels(classes), np.eye(len(outputs), len(outputs) + 1))
+
+
+def python_labels(labels: Any) -> tuple[Hashable, ...]:
+    return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+
+
+def alike_features(names: Sequence[Hashable], like: Feature) -> list[Feature]:
+    """Features that differ only in name. Wide models make this worth doing without a loop."""
+    return list(map(Feature._make, zip(names, *map(repeat, like[1:]), strict=False)))
+
+
+def fitted_names(model: Any) -> tuple[Hashable, ...] | None:
+    """The names of the frame that a scikit-learn estimator was fitted on."""
+    names = getattr(model, "feature_names_in_", None)
+    return None if names is None else python_labels(names)
+
+
+def public_method(model: Any) -> Callable[[Any], Any]:
+    """The method of an estimator whose result treeopt optimises."""
+    return getattr(model, "predict_proba", model.predict)
+
+
+def sum_rounding(trees: Trees, base: np.ndarray, dtype: Any = np.float64) -> float:
+    """The most that rounding moves a score when leaves are added one by one in `dtype`."""
+    start = np.abs(base).max()
+    largest = np.maximum.reduceat(np.abs(trees.value).ravel(), trees.root * trees.value.shape[1])
+    # Each addition is off by half a unit in the last place at most. The base and the link get a
+    # few more, as does the float64 sum that this is compared with.
+    totals = start + np.cumsum(largest)
+    spare = 8 * (start + largest.sum())
+    return float((totals.sum() + spare) * (np.finfo(dtype).eps + np.finfo(np.float64).eps) / 2)
+
+
+def accepts_missing(method: Callable[[Any], Any], width: int) -> bool:
+    """Whether a scikit-learn method takes NaN, which varies with its settings and version."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            method(np.full((1, width), np.nan))
+        except ValueError:
+            return False
+    return True
+
+
+def unfitted(model: Any) -> UnsupportedModelError:
+    return UnsupportedModelError(f"This {type(model).__name__} is not fitted. Call `fit` first.")
+
+
+def unknown_format(library: str, found: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"This {library} model has {found}, which this version of treeopt does not know and will "
+        f"not guess at. Upgrade treeopt, or fit the model with a {library} version that it lists."
+    )

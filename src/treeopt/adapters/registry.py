@@ -1,0 +1,107 @@
+"""Which reader takes which model. Classes are known by name, so no library is imported here."""
+
+from collections.abc import Container
+from importlib import import_module
+from typing import Any
+
+from treeopt.adapters.reading import Reading, unfitted
+from treeopt.errors import UnsupportedModelError
+from treeopt.table import Table
+
+_READERS = {
+    "xgboost.read_booster": "xgboost.Booster",
+    "xgboost.read_wrapper": "xgboost.XGBModel xgboost.XGBClassifier xgboost.XGBRanker",
+    "lightgbm.read_booster": "lightgbm.Booster",
+    "lightgbm.read_wrapper": "lightgbm.LGBMModel lightgbm.LGBMClassifier lightgbm.LGBMRanker "
+    "lightgbm.LGBMRegressor",
+    "catboost.read_model": "catboost.CatBoost catboost.CatBoostRegressor "
+    "catboost.CatBoostClassifier catboost.CatBoostRanker",
+    "forests.read_tree": "sklearn.DecisionTreeRegressor sklearn.DecisionTreeClassifier "
+    "treeopt.OptimalTreeClassifier",
+    "forests.read_forest": "sklearn.ForestRegressor sklearn.ForestClassifier",
+    "forests.read_isolation_forest": "sklearn.IsolationForest",
+    "boosting.read_gradient_boosting": "sklearn.GradientBoostingRegressor "
+    "sklearn.GradientBoostingClassifier",
+    "boosting.read_histogram_boosting": "sklearn.HistGradientBoostingRegressor "
+    "sklearn.HistGradientBoostingClassifier",
+    "boosting.read_adaboost": "sklearn.AdaBoostClassifier",
+    "meta.read_bagging": "sklearn.BaggingRegressor sklearn.BaggingClassifier",
+    "meta.read_voting": "sklearn.VotingRegressor sklearn.VotingClassifier",
+    "meta.read_multi_output": "sklearn.MultiOutputRegressor",
+    "meta.read_search": "sklearn.BaseSearchCV",
+    "meta.read_frozen": "sklearn.FrozenEstimator",
+    "target.read_transformed_target": "sklearn.TransformedTargetRegressor",
+    "pipeline.read_pipeline": "sklearn.Pipeline",
+}
+READERS = {kind: reader for reader, kinds in _READERS.items() for kind in kinds.split()}
+
+_REASONS = {
+    "sklearn.AdaBoostRegressor": "it predicts a weighted median of its trees, which is not a sum. "
+    "GradientBoostingRegressor is the nearest model that is",
+    "sklearn.StackingRegressor": "its final estimator is not a sum of its members' trees. Use "
+    "VotingRegressor",
+    "sklearn.StackingClassifier": "its final estimator is not a sum of its members' trees. Use "
+    "VotingClassifier",
+    "sklearn.CalibratedClassifierCV": "its calibrated probabilities are not a function of one sum "
+    "of trees. Optimise the classifier inside it",
+    "lightgbm.CVBooster": "it holds one model per fold. Pass one of its `boosters`",
+}
+PREDICTING = ("predict", "predict_proba", "decision_function", "score_samples")
+
+
+def kind_of(model: Any, known: Container[str], methods: tuple[str, ...]) -> str | None:
+    """The nearest of a model's classes that is `known`, as "library.Class".
+
+    Raises if one of `methods` was replaced on the way there, as the model then does something else.
+    """
+    replaced = [name for name in methods if name in getattr(model, "__dict__", ())]
+    for ancestor in type(model).__mro__:
+        kind = _name(ancestor)
+        if kind in known:
+            if replaced:
+                raise UnsupportedModelError(
+                    f"{type(model).__name__} overrides `{replaced[0]}` of {ancestor.__name__}, so "
+                    f"treeopt cannot know what it computes. Use a plain {ancestor.__name__}."
+                )
+            return kind
+        replaced += [name for name in methods if name in vars(ancestor)]
+    return None
+
+
+def read_model(model: Any, table: Table | None) -> Reading:
+    """Read any supported model; `table` holds rows of its input."""
+    kind = kind_of(model, READERS, PREDICTING)
+    if kind is None:
+        name = f"The class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        reason = _REASONS.get(
+            _name(type(model)),
+            "treeopt reads fitted tree models of xgboost, LightGBM, CatBoost and scikit-learn. "
+            "Other trees can be brought in with `Ensemble.from_arrays`",
+        )
+        raise UnsupportedModelError(f"{name} is not supported: {reason}.")
+    if kind.startswith(("sklearn", "treeopt")) and not _is_fitted(model):
+        raise unfitted(model)
+    module, function = READERS[kind].split(".")
+    reading = getattr(import_module(f"treeopt.adapters.{module}"), function)(model, table)
+    # A foreign subclass may have changed private methods, which only its public one would show.
+    is_foreign = not kind.startswith(type(model).__module__.partition(".")[0] + ".")
+    return reading._replace(predict_encoded=None) if is_foreign else reading
+
+
+def read_member(model: Any, table: Table | None, place: str) -> Reading:
+    """Read a model within another, and name its place if it is refused."""
+    try:
+        return read_model(model, table)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"In {place}: {error}") from None
+
+
+def _name(ancestor: type) -> str:
+    return f"{ancestor.__module__.partition('.')[0]}.{ancestor.__name__}"
+
+
+def _is_fitted(model: Any) -> bool:
+    """A wrapper with no fitted attributes of its own is judged by the model inside it."""
+    return any(name.endswith("_") or name == "steps" for name in vars(model)) or (
+        type(model).__name__ == "FrozenEstimator"
+    )

@@ -1,0 +1,69 @@
+"""The labels of an xgboost model's categorical features, from the model and the user's data."""
+
+from collections.abc import Hashable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from treeopt.errors import InputError
+from treeopt.table import Table, listing
+
+# The dtypes of whole-number labels, by xgboost's code for them.
+_DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"], start=9))
+
+
+def read_labels(
+    name: Hashable, stored: dict[str, Any] | None, highest: int, column: tuple[Table, int] | None
+) -> tuple[tuple[Hashable, ...], Any]:
+    """A feature's labels by code, and their dtype if it matters.
+
+    `stored` is the model's record of them, which needs xgboost 3.1 and a frame; `highest` is the
+    highest code that a split lists; `column` is the feature's place in the data.
+    """
+    if stored and "type" in stored:
+        dtype = np.dtype(_DTYPES[stored["type"]])
+        return tuple(stored["values"].astype(dtype).tolist()), dtype
+    if stored and len(stored["offsets"]):
+        return _text_labels(name, stored["offsets"].tolist(), stored["values"], column), None
+    if column is None:
+        # All codes that no split lists go the same way, so the next one stands for them.
+        return tuple(range(highest + 2)), None
+    table, position = column
+    labels: tuple[Any, ...] = table.labels(position)
+    if table.categories(position) is None:
+        if not all(isinstance(x, int | float) and x >= 0 and x % 1 == 0 for x in labels):
+            raise InputError(
+                f"This xgboost model does not store the labels of {name!r}. Give that column of "
+                f"`{table.name}` the category dtype that it had in training."
+            )
+        return tuple(range(int(max([highest, *labels])) + 1)), None
+    if len(labels) <= highest:
+        raise InputError(
+            f"Column {name!r} of `{table.name}` has {len(labels)} categories, but the model was "
+            "fitted on more. Give it the category dtype that it had in training."
+        )
+    return labels, None
+
+
+def _text_labels(
+    name: Hashable, offsets: list[int], values: np.ndarray, column: tuple[Table, int] | None
+) -> tuple[Hashable, ...]:
+    stored = values.tobytes()
+    pieces = [stored[start:end] for start, end in pairwise(offsets)]
+    if stored.isascii():
+        return tuple(piece.decode() for piece in pieces)
+    # xgboost counts characters where it should count bytes, so it has cut the labels short. What
+    # is left of them can still confirm labels from the data.
+    given = [] if column is None else [str(label) for label in column[0].labels(column[1])]
+    for labels in (given, sorted(given)):
+        lengths = np.diff(offsets).tolist()
+        is_whole = [label.encode() for label in labels] == pieces
+        is_cut = list(map(len, labels)) == lengths and "".join(labels).encode().startswith(stored)
+        if is_whole or is_cut:
+            return tuple(labels)
+    found = f" It has {listing(given)}, which do not fit the model." if given else ""
+    raise InputError(
+        f"xgboost damages labels that are not ASCII, as those of {name!r}. Pass `data` in which "
+        f"that column has the category dtype that it had in training.{found}"
+    )
