@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from treeopt.errors import SolverError as SolverError
     from treeopt.errors import TreeoptError as TreeoptError
     from treeopt.errors import UnsupportedModelError as UnsupportedModelError
+    from treeopt.optimal_tree.classifier import OptimalTreeClassifier as OptimalTreeClassifier
     from treeopt.search import Search as Search
     from treeopt.solvers import SCIP as SCIP
     from treeopt.solvers import Gurobi as Gurobi
@@ -26,6 +27,7 @@ _MODULES = {
     "InputError": "errors",
     "Interrupted": "errors",
     "NoSolutionError": "errors",
+    "OptimalTreeClassifier": "optimal_tree.classifier",
     "SCIP": "solvers",
     "Search": "search",
     "SolverError": "errors",

@@ -1,0 +1,1 @@
+"""Training the provably best classification tree of a given depth."""

@@ -1,0 +1,126 @@
+"""The training set as ranks and whole-number costs, so that every comparison is exact."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from treeopt.jit import kernel
+
+ROW = 0xFFFFFFFF  # an entry of an order is `rank << 32 | row`
+
+_TOTAL_COST_BITS = 58  # leaves room to add several costs in an int64
+_TOTAL_WEIGHT_BITS = 48  # and room below one unit of weight to count splits in ties
+
+
+class Dataset(NamedTuple):
+    """Rows of positive weight. A tree costs `unit` per weight of errors, plus its splits."""
+
+    ranks: np.ndarray  # (features, rows) int32: how many distinct values are smaller
+    labels: np.ndarray  # (rows,) int32
+    weights: np.ndarray  # (rows,) int64
+    doomed: np.ndarray  # (rows,) int64: the weight if an equal row of another class outweighs it
+    keys: np.ndarray  # (rows, 2) int64, random; their sum identifies a set of rows
+    classes: int
+    unit: int
+    weighted: bool  # whether any weight differs from 1
+
+
+def prepare(
+    columns: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[Dataset, np.ndarray]:
+    """Return the data set and its order: for each feature, the rows' entries by rising rank."""
+    order = np.argsort(columns, axis=1)
+    ranks = np.empty(columns.shape, np.int32)
+    _rank(columns, order, ranks)
+    labels = labels.astype(np.int32)
+    classes = max(int(labels.max()) + 1, 2)
+    weights = _whole_weights(weights)
+    total = int(weights.sum())
+    keys = np.random.PCG64(0).random_raw((len(labels), 2)).view(np.int64)
+    doomed = _doomed_weights(ranks, labels, weights, classes)
+    unit = 1 << (_TOTAL_COST_BITS - total.bit_length())
+    return Dataset(ranks, labels, weights, doomed, keys, classes, unit, total > len(labels)), order
+
+
+def class_weights(data: Dataset, order: np.ndarray) -> np.ndarray:
+    """The weight of each class among the rows of `order`. Float64 holds these sums exactly."""
+    rows = order[0] & ROW
+    return np.bincount(data.labels[rows], data.weights[rows], data.classes).astype(np.int64)
+
+
+def cut_at(order: np.ndarray, feature: int, rank: int) -> int:
+    """How many rows of `order` are up to `rank` in `feature`."""
+    return int(order[feature].searchsorted(rank << 32 | ROW))
+
+
+def partition(data: Dataset, order: np.ndarray, feature: int, rank: int) -> list[np.ndarray]:
+    """The orders of the rows up to `rank` in `feature`, and of the others."""
+    size = cut_at(order, feature, rank)
+    sides = [np.empty((len(order), rows), np.int64) for rows in (size, order.shape[1] - size)]
+    for side, target in enumerate(sides):
+        keep_side(order, target, target.shape[1], data.ranks[feature], rank, side)
+    return sides
+
+
+@kernel
+def keep_side(
+    order: np.ndarray, target: np.ndarray, size: int, ranks: np.ndarray, rank: int, side: int
+) -> None:
+    """Copy to `target` the `size` entries of each feature that lie on one side of a split."""
+    for feature in range(len(order)):
+        source, kept = order[feature], target[feature]
+        read = written = np.uint64(0)
+        while written < np.uint64(size):
+            entry = source[read]
+            kept[written] = entry
+            read += np.uint64(1)
+            written += np.uint64((ranks[entry & ROW] > rank) == side)
+
+
+@kernel
+def _rank(columns: np.ndarray, order: np.ndarray, ranks: np.ndarray) -> None:
+    """Fill `ranks`, and add them to the row numbers in `order`."""
+    for feature in range(len(order)):
+        rank = 0
+        previous = columns[feature, order[feature, 0]]
+        for position in range(order.shape[1]):
+            row = order[feature, position]
+            rank += columns[feature, row] > previous
+            previous = columns[feature, row]
+            ranks[feature, row] = rank
+            order[feature, position] = rank << 32 | row
+
+
+def _whole_weights(weights: np.ndarray) -> np.ndarray:
+    """Whole numbers in the same proportions, as small as can be: those take narrower lanes."""
+    weights = np.ldexp(weights, -math.frexp(weights.max())[1])  # so that the sum is finite
+    multiples = weights / weights[0] if np.ptp(weights) == 0 else weights
+    shift = _TOTAL_WEIGHT_BITS - math.frexp(multiples.sum())[1]
+    whole = np.maximum(np.rint(np.ldexp(multiples, shift)), 1).astype(np.int64)
+    return whole // np.gcd.reduce(whole)
+
+
+def _doomed_weights(
+    ranks: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int
+) -> np.ndarray:
+    """No tree separates equal rows, so all but the heaviest class among them are errors."""
+    rows = len(labels)
+    distinct = ranks.max(axis=1) + 1
+    group, groups = np.zeros(rows, np.int64), 1
+    for feature in np.argsort(-distinct):
+        if groups * int(distinct[feature]) >= 2**62:
+            found, group = np.unique(group, return_inverse=True)
+            groups = len(found)
+            if groups == rows:
+                break
+        group = group * distinct[feature] + ranks[feature]
+        groups *= int(distinct[feature])
+        if distinct[feature] == rows:
+            return np.zeros(rows, np.int64)
+    _, group = np.unique(group, return_inverse=True)
+    pairs, pair = np.unique(group * classes + labels, return_inverse=True)
+    by_weight = np.lexsort((-np.bincount(pair, weights), pairs // classes))
+    outweighed = np.zeros(len(pairs), bool)
+    outweighed[by_weight[1:]] = np.diff(pairs[by_weight] // classes) == 0
+    return weights * outweighed[pair]

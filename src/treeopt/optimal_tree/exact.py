@@ -1,0 +1,184 @@
+"""The exact search for one subtree: its rounds, threads and limits."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from treeopt.optimal_tree import kernels
+from treeopt.optimal_tree.dataset import ROW, partition
+from treeopt.optimal_tree.nodes import Goal, Node
+from treeopt.optimal_tree.worker import MOST_INTERVALS, Worker
+from treeopt.solving import Run, Status
+
+_WORK_PER_CALL = 5_000_000  # entries; some milliseconds between looks at the clock
+_WORK_FOR_THREADS = 300_000  # entries in the cuts of a round, below which threads do not pay
+_WORK_PER_GROUP = 20_000_000  # rows times pairs of features in one task at depth 2
+_TASKS_PER_THREAD = 6
+_CACHE_ENTRIES = (2**10, 2**19)  # at first and at most; an entry takes 160 bytes
+_NO_CACHE = np.zeros((0, kernels.CACHE_COLUMNS), np.int64)
+
+Watcher = Callable[[int, int], None]  # is told the best cost and a bound
+
+
+class Exact:
+    """Finds optimal subtrees until a limit is reached, which `stopped` then names."""
+
+    def __init__(self, goal: Goal, run: Run, work_limit: float = math.inf) -> None:
+        self.goal = goal
+        self.run = run
+        self.work_left = work_limit
+        self.stopped: Status | None = None
+        self.opened = 0
+        self.cache = _NO_CACHE
+        self.pool = ThreadPoolExecutor(run.threads)
+
+    def close(self) -> None:
+        self.work_left = 0  # stops the threads, also after an error
+        self.pool.shutdown()
+
+    def should_stop(self) -> bool:
+        if self.stopped is None and self.run.clock.expired:
+            self.stopped = Status.TIME_LIMIT
+        if self.stopped is None and self.work_left <= 0:
+            self.stopped = Status.NODE_LIMIT
+        return self.stopped is not None
+
+    def solve(self, order: np.ndarray, depth: int, start: Node, watch: Watcher) -> Node:
+        """The best tree of `depth`, at least 2, on these rows; `start` unless one is cheaper."""
+        goal = self.goal.breaking_ties() if depth == 2 else self.goal
+        if self.should_stop() or order.shape[1] < 2 * goal.least:
+            return start
+        if goal.cost(start) <= goal.floor(order):
+            return start
+        if depth > 3 and self.cache is _NO_CACHE:
+            self.cache = np.zeros((_CACHE_ENTRIES[0], kernels.CACHE_COLUMNS), np.int64)
+        search = _RootSearch(self, goal, order, depth, goal.cost(start), watch)
+        try:
+            search.run()
+        except KeyboardInterrupt:
+            self.stopped = Status.INTERRUPTED
+        if search.nodes is None:
+            return start
+        tree = self._decode(iter(search.nodes), order)
+        return tree if depth == 2 else self._settle_ties(tree, order)
+
+    def _decode(self, nodes: Iterator[int], order: np.ndarray) -> Node:
+        node = next(nodes)
+        if node == kernels.LEAF:
+            return self.goal.leaf(order)
+        if node == kernels.STUMP:
+            return self.goal.stump(order)
+        feature, rank = node >> 32, node & ROW
+        sides = partition(self.goal.data, order, feature, rank)
+        return self.goal.join(order, feature, rank, *(self._decode(nodes, side) for side in sides))
+
+    def _settle_ties(self, tree: Node, order: np.ndarray) -> Node:
+        """Solve the last two levels again: their ties fell by budgets that depend on timing."""
+        if not tree.sides or self.should_stop():
+            return tree
+        sides = []
+        orders = partition(self.goal.data, order, tree.feature, tree.rank)
+        for side, rows in zip(tree.sides, orders, strict=True):
+            if side.height > 2:
+                side = self._settle_ties(side, rows)
+            elif side.height:
+                again = self.solve(rows, 2, self.goal.leaf(rows), lambda *_: None)
+                side = side if self.stopped else again
+            sides.append(side)
+        return self.goal.join(order, tree.feature, tree.rank, *sides)
+
+
+class _RootSearch:
+    """Rules out the cuts of a root in rounds. Each round is divided into tasks for the threads."""
+
+    def __init__(
+        self, exact: Exact, goal: Goal, order: np.ndarray, depth: int, budget: int, watch: Watcher
+    ) -> None:
+        self.exact, self.goal, self.order, self.depth = exact, goal, order, depth
+        self.watch = watch
+        self.best = budget
+        self.bound = 0
+        self.nodes: list[int] | None = None
+        self._first_budget = budget  # of this round
+        self._finder = -1  # the task of this round that found `nodes`
+        self._lock = threading.Lock()
+        self._workers: list[Worker] = []
+
+    def run(self) -> None:
+        intervals = self._worker(0).intervals()
+        if self.depth == 2:
+            features, rows = self.order.shape
+            groups = max(min(rows * features**2 // _WORK_PER_GROUP, features // 4), 1)
+            self._run_round([intervals[group::groups] for group in range(groups)], True)
+            return
+        while len(intervals) and not self.exact.should_stop():
+            sides = intervals["left"] + intervals["right"]
+            offsets = intervals["left_offset"] + intervals["right_offset"]
+            self.bound = int(np.maximum(sides, offsets).min()) + self.goal.split_cost
+            work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
+            threaded = self.exact.run.threads > 1 and work >= _WORK_FOR_THREADS
+            count = self.exact.run.threads * _TASKS_PER_THREAD if threaded else 1
+            size = min(-(-len(intervals) // count), MOST_INTERVALS)
+            tasks = [intervals[start : start + size] for start in range(0, len(intervals), size)]
+            intervals = np.concatenate(self._run_round(tasks, threaded))
+
+    def _worker(self, index: int) -> Worker:
+        if index == len(self._workers):
+            self._workers.append(Worker(self.goal, self.order, self.depth, self.exact.cache))
+        return self._workers[index]
+
+    def _run_round(self, tasks: list[np.ndarray], threaded: bool) -> list[np.ndarray]:
+        """Replace each task by what is left of it."""
+        self._finder, self._first_budget = -1, self.best
+        indices = iter(range(len(tasks)))
+        threads = min(self.exact.run.threads, len(tasks)) if threaded else 1
+        if threads == 1:
+            self._work(self._worker(0), tasks, indices, self._show)
+            return tasks
+        workers = [self._worker(index) for index in range(threads)]
+        futures = [self.exact.pool.submit(self._work, w, tasks, indices, None) for w in workers]
+        while wait(futures, timeout=0.05).not_done:
+            self._show()
+        for future in futures:
+            future.result()
+        return tasks
+
+    def _show(self) -> None:
+        self.watch(self.best, self.bound)
+
+    def _work(
+        self,
+        worker: Worker,
+        tasks: list[np.ndarray],
+        indices: Iterator[int],
+        show: Callable[[], None] | None,
+    ) -> None:
+        exact = self.exact
+        for index in indices:
+            worker.load(tasks[index])
+            budget, done = self._first_budget, False
+            while not done:
+                if show:
+                    show()
+                if exact.should_stop():
+                    return
+                # The tree must not depend on timing, so a tie goes to the earlier task. At depth
+                # 2 the budget also steers which cuts are tried, so tasks keep to their own.
+                with self._lock:
+                    if self.depth > 2:
+                        budget = min(budget, self.best + (index < self._finder))
+                opened, work = worker.opened, worker.work
+                allowed = int(min(_WORK_PER_CALL, exact.work_left))
+                done, budget, nodes = worker.advance(budget, allowed, exact.cache)
+                with self._lock:
+                    if nodes and (budget, index) < (self.best, self._finder):
+                        self.best, self._finder, self.nodes = budget, index, nodes
+                    exact.work_left -= worker.work - work
+                    exact.opened += worker.opened - opened
+                    if 0 < len(exact.cache) < min(exact.opened, _CACHE_ENTRIES[1]):
+                        exact.cache = np.tile(exact.cache, (8, 1))
+            if self.depth > 2:
+                tasks[index] = worker.intervals()

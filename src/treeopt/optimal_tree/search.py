@@ -1,0 +1,95 @@
+"""From CART's tree to the optimal one, by solving ever deeper parts of it exactly."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from treeopt.optimal_tree.dataset import partition
+from treeopt.optimal_tree.exact import Exact
+from treeopt.optimal_tree.nodes import Answer, Goal, Node
+from treeopt.solving import Run, Status
+
+_WORK_ON_TIES = 1_000_000  # entries; about a millisecond
+
+
+def search(goal: Goal, order: np.ndarray, depth: int, start: Node, run: Run) -> Answer:
+    """Improve `start` to the best tree of at most `depth` levels of splits."""
+    if depth == 1:
+        tree = goal.stump(order)
+        return Answer(Status.OPTIMAL, tree, goal.cost(tree))
+    climb = _Climb(Exact(goal, run), order, depth, start)
+    status = climb.run()
+    tree = climb.tree
+    if status != Status.OPTIMAL:
+        return Answer(status, tree, min(climb.bound, goal.cost(tree)))
+    if goal.split_cost == 0 and tree.splits > 1 and order.size * len(order) < _WORK_ON_TIES:
+        # Proving that no tree as good has fewer splits can take far longer than all the rest.
+        exact = Exact(goal.breaking_ties(), replace(run, threads=1), _WORK_ON_TIES)
+        climb = _Climb(exact, order, depth, tree)
+        if climb.run(look_ahead=False) == Status.INTERRUPTED:
+            status = Status.INTERRUPTED
+        tree = climb.tree
+    return Answer(status, tree, goal.cost(tree))
+
+
+class _Climb:
+    """Holds the best tree while the depth of the exact solves rises to that of the whole."""
+
+    def __init__(self, exact: Exact, order: np.ndarray, depth: int, start: Node) -> None:
+        self.exact, self.goal, self.order, self.depth = exact, exact.goal, order, depth
+        self.tree = start
+        self.bound = self.goal.bound(order, depth)
+
+    def run(self, look_ahead: bool = True) -> Status:
+        try:
+            for reach in range(2, self.depth + 1):
+                self._offer(self._refit(self.tree, self.order, self.depth, reach))
+                if self.goal.cost(self.tree) <= self.bound and self.exact.stopped is None:
+                    break
+                if look_ahead and reach < self.depth:
+                    leaf = self.goal.leaf(self.order)
+                    self._offer(self._look_ahead(leaf, self.order, self.depth, reach))
+                if self.exact.stopped:
+                    break
+        except KeyboardInterrupt:
+            self.exact.stopped = Status.INTERRUPTED
+        finally:
+            self.exact.close()
+        if self.exact.stopped != Status.INTERRUPTED and self.goal.cost(self.tree) <= self.bound:
+            return Status.OPTIMAL
+        return self.exact.stopped or Status.OPTIMAL
+
+    def _offer(self, tree: Node) -> None:
+        self.tree = min(self.tree, tree, key=self.goal.breaking_ties().cost)
+
+    def _solve(self, start: Node, order: np.ndarray, depth: int) -> Node:
+        def watch(best: int, bound: int) -> None:
+            if depth < self.depth:
+                best = self.goal.cost(self.tree)
+            else:
+                self.bound = max(self.bound, min(bound, best))
+            self.exact.run.show(-best, -self.bound, self.exact.opened)
+
+        return self.exact.solve(order, depth, start, watch)
+
+    def _refit(self, tree: Node, order: np.ndarray, depth: int, reach: int) -> Node:
+        """Keep the top of `tree`, and solve its last `reach` levels exactly."""
+        if depth == reach or not tree.sides:
+            return self._solve(tree, order, reach)
+        return self._below(tree, order, lambda *side: self._refit(*side, depth - 1, reach))
+
+    def _look_ahead(self, start: Node, order: np.ndarray, depth: int, reach: int) -> Node:
+        """Grow a tree in which each split is the root of an optimal tree of `reach` levels."""
+        tree = self._solve(start, order, reach)
+        if depth == reach or not tree.sides:
+            return tree
+        return self._below(tree, order, lambda *side: self._look_ahead(*side, depth - 1, reach))
+
+    def _below(
+        self, tree: Node, order: np.ndarray, improve: Callable[[Node, np.ndarray], Node]
+    ) -> Node:
+        if self.exact.stopped:
+            return tree
+        orders = partition(self.goal.data, order, tree.feature, tree.rank)
+        return self.goal.join(order, tree.feature, tree.rank, *map(improve, tree.sides, orders))
