@@ -12,7 +12,19 @@ if TYPE_CHECKING:
     from treeopt.errors import SolverError as SolverError
     from treeopt.errors import TreeoptError as TreeoptError
     from treeopt.errors import UnsupportedModelError as UnsupportedModelError
+    from treeopt.expressions import Constraint as Constraint
+    from treeopt.expressions import Expression as Expression
+    from treeopt.expressions import changes as changes
+    from treeopt.expressions import distance as distance
+    from treeopt.expressions import feature as feature
+    from treeopt.expressions import near as near
+    from treeopt.expressions import prediction as prediction
+    from treeopt.expressions import predicts as predicts
     from treeopt.optimal_tree.classifier import OptimalTreeClassifier as OptimalTreeClassifier
+    from treeopt.optimization import optimize as optimize
+    from treeopt.ranges import Categories as Categories
+    from treeopt.ranges import Interval as Interval
+    from treeopt.result import Result as Result
     from treeopt.search import Search as Search
     from treeopt.solvers import SCIP as SCIP
     from treeopt.solvers import Gurobi as Gurobi
@@ -21,18 +33,30 @@ __version__ = "0.1.0"
 
 # Each name loads on first use, so that `import treeopt` pulls in no heavy library.
 _MODULES = {
+    "Categories": "ranges",
+    "Constraint": "expressions",
     "Ensemble": "ensemble",
+    "Expression": "expressions",
     "Gurobi": "solvers",
     "InfeasibleError": "errors",
     "InputError": "errors",
     "Interrupted": "errors",
+    "Interval": "ranges",
     "NoSolutionError": "errors",
     "OptimalTreeClassifier": "optimal_tree.classifier",
+    "Result": "result",
     "SCIP": "solvers",
     "Search": "search",
     "SolverError": "errors",
     "TreeoptError": "errors",
     "UnsupportedModelError": "errors",
+    "changes": "expressions",
+    "distance": "expressions",
+    "feature": "expressions",
+    "near": "expressions",
+    "optimize": "optimization",
+    "prediction": "expressions",
+    "predicts": "expressions",
 }
 __all__ = list(_MODULES)
 

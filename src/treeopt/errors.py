@@ -16,7 +16,21 @@ class UnsupportedModelError(TreeoptError, ValueError):
 
 
 class InfeasibleError(TreeoptError, ValueError):
-    """No input meets the bounds and constraints."""
+    """No input meets the bounds and constraints.
+
+    Attributes
+    ----------
+    conflict : tuple of str
+        A small set of the constraints and bounds that cannot hold together.
+    best : float or None
+        For a target that is out of reach, the best value that can be reached.
+    """
+
+    def __init__(
+        self, message: str, conflict: tuple[str, ...] = (), best: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.conflict, self.best = conflict, best
 
 
 class NoSolutionError(TreeoptError, RuntimeError):

@@ -53,6 +53,11 @@ class Softmax(NamedTuple):
     classes: np.ndarray  # (classes,) the score of each class
     chosen: int  # index into `classes`
 
+    def value(self, scores: np.ndarray) -> np.ndarray:
+        """The term for the problem's scores, which lie along the last axis."""
+        classes = scores[..., self.classes]
+        return -self.sign * np.logaddexp.reduce(classes - classes[..., self.chosen, None], axis=-1)
+
 
 class Rows(NamedTuple):
     """Row 0 is maximised, and every other row must be at least 0.

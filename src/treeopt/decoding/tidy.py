@@ -1,0 +1,214 @@
+"""Choosing one tidy input in a box: 312.5 rather than 312.4999847."""
+
+import numpy as np
+
+from treeopt.decoding.box import Box
+from treeopt.problem.cells import locate
+from treeopt.problem.domain import Kinds
+from treeopt.problem.space import FLOAT32_MAX, Space
+from treeopt.problem.structure import Points, Rows
+
+_NOISE = 1e-13  # relative to a row's terms: how far tidying may break it
+_BLOCK = 1 << 20  # entries of `data` read at a time
+_PARTNERS = 16
+_COARSE = 6  # significant digits
+
+
+def preferred_input(box: Box, cell: np.ndarray) -> Points:
+    """The tidiest input in the box, constraints aside, near the given cells.
+
+    That is the user's own value where a distance has one, the data's median or mode for a free
+    feature or a category, and otherwise the roundest number in the range.
+    """
+    layout, cells = box.layout, box.cells
+    low, high = box.number_ends(cell)
+    is_usual = box.is_free | cells.categorical
+    target, narrowed = np.zeros(len(cell)), np.flatnonzero(~is_usual)
+    target[narrowed] = roundest(low[narrowed], high[narrowed], cells.integer[narrowed])
+    usual = np.flatnonzero(is_usual & ((low < high) | (cells.start[1:] - cells.start[:-1] > 1)))
+    if len(usual):
+        target[usual] = typical(layout.space, usual)
+    point = box.nearest(_typed(target, layout.kinds, slice(None)))
+    features, origin = layout.origin
+    if len(features):
+        own = locate(cells, features, origin)
+        is_kept = (own >= 0) & box.inside[own]
+        is_kept &= ~cells.integer[features] | ~(origin % 1 > 0)
+        point.cell[features[is_kept]], point.x[features[is_kept]] = own[is_kept], origin[is_kept]
+    return point
+
+
+def roundest(low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> np.ndarray:
+    """The number with the fewest digits in each range, which a cast to float32 keeps inside."""
+    with np.errstate(all="ignore"):
+        start, stop = low, high
+        if np.isinf(high - low).any():  # stay near the finite end of an open range
+            start = np.where(np.isinf(low), high - np.maximum(np.abs(high) / 8, 1.0), low)
+            stop = np.where(np.isinf(high), low + np.maximum(np.abs(low) / 8, 1.0), high)
+            start, stop = np.fmax(start, -FLOAT32_MAX), np.fmin(stop, FLOAT32_MAX)
+        middle = start / 2 + stop / 2
+        exponent = np.floor(np.log10(stop - start)) + [[1], [1], [0], [-1]]
+        halves = [[1], [2], [1], [1]]
+        candidates = np.empty((7, len(low)))
+        candidates[0] = 0.0
+        candidates[1:5] = _multiples(middle * halves, exponent, np.rint) / halves
+        candidates[5], candidates[6] = middle.astype(np.float32), np.where(integer, start, middle)
+        single = candidates.astype(np.float32)
+        fits = (low <= candidates) & (candidates <= high) & (low <= single) & (single <= high)
+        fits &= ~integer | (candidates == np.rint(candidates))
+        fits[6] = True
+    return candidates[fits.argmax(axis=0), np.arange(len(low))] + 0.0
+
+
+def typical(space: Space, features: np.ndarray) -> np.ndarray:
+    """The median or mode of some features in `data`; 0 where there is none."""
+    values = np.zeros(len(features))
+    if space.table is None:
+        return values
+    step = max(_BLOCK // space.table.n_rows, 1)
+    for begin in range(0, len(features), step):
+        block = features[begin : begin + step]
+        rows, least = space.observed(block), space.extent[0].take(block, mode="clip")
+        # Most columns of a wide table are mostly zero, and those need no sorting.
+        is_least = 2 * np.count_nonzero(rows == least, axis=0) > len(rows)
+        values[begin : begin + step][is_least] = least[is_least]
+        for position in np.flatnonzero(~is_least).tolist():
+            column = rows[:, position]
+            if len(column := np.sort(column[np.isfinite(column)])):
+                middle = column[(len(column) - 1) // 2] / 2 + column[len(column) // 2] / 2
+                is_number = space.features[block[position]].categories is None
+                values[begin + position] = (
+                    middle if is_number else np.bincount(column.astype(np.intp)).argmax()
+                )
+    return values
+
+
+def tidy_within(
+    box: Box, rows: Rows, start: Points, preferred: Points, slack: np.ndarray
+) -> Points:
+    """Move `start` towards tidy values while no row loses more than its `slack`."""
+    mover = _Mover(box, rows, start, slack)
+    if not mover.move_all(preferred):
+        pending = mover.move_unrelated(preferred)
+        for is_last_pass in (False, True):
+            for position, feature in enumerate(pending):
+                partners = pending[position + 1 :][:_PARTNERS] if is_last_pass else pending[:0]
+                mover.tidy(int(feature), preferred, partners)
+            pending = pending[~_is_short(mover.x[pending])]
+    return Points(mover.cell, mover.x)
+
+
+class _Mover:
+    """An input, with how much each row that depends on it directly can still lose."""
+
+    def __init__(self, box: Box, rows: Rows, start: Points, slack: np.ndarray) -> None:
+        used = rows.slope.any(axis=1) | rows.offset.any(axis=1)
+        self.box, self.kinds = box, box.layout.kinds
+        self.slope, self.offset = rows.slope[used], rows.offset[used]
+        self.cell, self.x = start.cell.copy(), start.x.copy()
+        self.low, self.high = box.ends(self.cell)
+        shares = np.abs(self.slope[:, self.cell] * np.nan_to_num(self.x))
+        self.slack = np.maximum(slack[used], 0.0) + _NOISE * shares.max(axis=1)
+        if used[0]:  # a float32 column cannot hold the exact optimum of a linear objective
+            is_off_grid = _typed(self.x, self.kinds, slice(None)) != self.x
+            self.slack[0] += 2.0**-21 * shares[0].sum() * (is_off_grid & self.kinds.float32).any()
+
+    def move_all(self, point: Points) -> bool:
+        change = (self._shares(point.cell, point.x) - self._shares(self.cell, self.x)).sum(axis=1)
+        if (self.slack + change < 0).any():
+            return False
+        self.cell, self.x = point
+        return True
+
+    def move_unrelated(self, point: Points) -> np.ndarray:
+        """Move the features whose move costs no row anything; return the others."""
+        change = self._shares(point.cell, point.x) - self._shares(self.cell, self.x)
+        is_harmless = (change >= 0).all(axis=0)
+        self.slack += change[:, is_harmless].sum(axis=1)
+        self.cell[is_harmless], self.x[is_harmless] = point.cell[is_harmless], point.x[is_harmless]
+        return np.flatnonzero(~is_harmless)
+
+    def tidy(self, feature: int, preferred: Points, partners: np.ndarray) -> None:
+        """Take the first candidate that the rows allow, if need be by shifting a partner."""
+        cell, x = self._candidates(feature, preferred)
+        own = slice(feature, feature + 1)
+        slack = self.slack[:, None] + self._shares(cell, x)
+        slack -= self._shares(self.cell[own], self.x[own])
+        fits = (slack >= 0).all(axis=0)
+        if len(partners) and not (fits & _is_short(x)).any():
+            for index in np.flatnonzero(_is_short(x)):
+                if self._shift_one(partners, slack[:, index]):
+                    self.cell[feature], self.x[feature] = cell[index], x[index]
+                    return
+        if fits.any():
+            index = fits.argmax()
+            self.cell[feature], self.x[feature] = cell[index], x[index]
+            self.slack = slack[:, index]
+
+    def _shift_one(self, partners: np.ndarray, slack: np.ndarray) -> bool:
+        """Restore every row by moving one of the partners within its cell."""
+        cell, x, cells = self.cell[partners], self.x[partners], self.box.cells
+        slope = self.slope[:, cell]
+        with np.errstate(all="ignore"):
+            needed = -slack[:, None] / slope
+            least = np.where(slope > 0, needed, -np.inf).max(axis=0)
+            most = np.where(slope < 0, needed, np.inf).min(axis=0)
+            least, most = (
+                np.maximum(least, cells.low[cell] - x),
+                np.minimum(most, cells.high[cell] - x),
+            )
+            shift = np.where(np.isfinite(least + most), (least + most) / 2, np.clip(0, least, most))
+            moved = np.clip(
+                _typed(x + shift, self.kinds, partners), cells.low[cell], cells.high[cell]
+            )
+            after = slack[:, None] + slope * (moved - x)
+        fits = (after >= 0).all(axis=0)
+        if fits.any():
+            index = fits.argmax()
+            self.x[partners[index]], self.slack = moved[index], after[:, index]
+        return bool(fits.any())
+
+    def _candidates(self, feature: int, preferred: Points) -> Points:
+        """The preferred value, then the present one rounded to ever more digits."""
+        value, low, high = self.x[feature], self.low[feature], self.high[feature]
+        cells = self.box.cells
+        if cells.categorical[feature] or not low < high:
+            return Points(preferred.cell[[feature]], preferred.x[[feature]])
+        with np.errstate(all="ignore"):
+            size = max(abs(value), abs(np.nan_to_num(preferred.x[feature])), 1e-30)
+            exponent = np.floor(np.log10(size)) - np.arange(15.0)
+            below, above = (_multiples(value, exponent, way) for way in (np.floor, np.ceil))
+            pairs = np.where(value - below <= above - value, (below, above), (above, below))
+            x = _typed(pairs.T.ravel() + 0.0, self.kinds, feature)
+            single = x.astype(np.float32)
+        first, end = cells.start[feature : feature + 2]
+        cell = first + np.maximum(cells.low[first:end].searchsorted(x, "right") - 1, 0)
+        fits = self.box.inside[cell] & (cells.low[cell] <= x) & (x <= cells.high[cell])
+        fits &= (low <= single) & (single <= high)
+        return Points(
+            np.r_[preferred.cell[feature], cell[fits]], np.r_[preferred.x[feature], x[fits]]
+        )
+
+    def _shares(self, cell: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return self.slope[:, cell] * np.where(np.isnan(x), 0.0, x) + self.offset[:, cell]
+
+
+def _multiples(value: np.ndarray, exponent: np.ndarray, way: np.ufunc) -> np.ndarray:
+    """Round to multiples of 10 ** exponent. Dividing by 10 is exact where times 0.1 is not."""
+    up, down = 10.0 ** np.maximum(exponent, 0), 10.0 ** np.maximum(-exponent, 0)
+    return way(value * down / up) * up / down
+
+
+def _is_short(x: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        rounded = _multiples(x, np.floor(np.log10(np.abs(x))) + 1 - _COARSE, np.rint)
+    return (rounded == x) | np.isnan(rounded)
+
+
+def _typed(x: np.ndarray, kinds: Kinds, features: int | slice | np.ndarray) -> np.ndarray:
+    """The nearest values of the features' types."""
+    x = np.where(kinds.integer[features], np.rint(x), x)
+    if not kinds.float32.any():
+        return x
+    with np.errstate(over="ignore"):
+        return np.where(kinds.float32[features], x.astype(np.float32), x)

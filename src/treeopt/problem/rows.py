@@ -1,0 +1,250 @@
+"""Writing forms as the rows of a problem, through the models' links."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from treeopt.errors import InputError
+from treeopt.problem.forms import Departure, Form, Readout, Requirement, Test
+from treeopt.problem.layout import Layout
+from treeopt.problem.spans import score_spans
+from treeopt.problem.structure import Rows, Softmax
+
+MAX_ROW_ENTRIES = 100_000_000
+LINK_ROUNDING = 2.0**-22  # relative; a model may apply its link in float32
+
+_SUM_ROUNDING = 1e-13  # relative; a float64 sum taken in another order
+_STRICT_MARGIN = 1e-7
+_LEAST_LOG = -745.0  # exp() of anything less is 0
+
+
+class Dial:
+    """`coefficient * readout + constant` as a never-falling function of one *level*.
+
+    The level is what a row can hold: a signed sum of scores, or a signed log of a softmax.
+    """
+
+    def __init__(self, layout: Layout, form: Form) -> None:
+        ((self.readout, self._coefficient),) = form.readouts.items()
+        self.form, self._layout = form, layout
+        self._sign = math.copysign(1.0, self._coefficient)
+        source, gauge = self.readout.source, self.readout.gauge
+        self.softmax: Softmax | None = None
+        if gauge.softmax is None:
+            self._link = gauge.link
+            self.weights = self._sign * layout.score_weights(source, gauge.weights)
+            self.rounding = source.fitted.rounding * float(np.abs(gauge.weights).sum())
+        else:
+            units = np.eye(len(source.fitted.ensemble.base))
+            classes = [layout.score_weights(source, unit).argmax() for unit in units]
+            self._link = np.exp
+            self.weights = np.zeros(len(layout.forest.base))
+            self.softmax = Softmax(0, self._sign, np.array(classes, np.int32), gauge.softmax)
+            self.rounding = 2 * source.fitted.rounding
+
+    @property
+    def is_linear(self) -> bool:
+        return self._link is None
+
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        """Bounds on the level. A link need only be monotone between them."""
+        if self.softmax is not None:
+            return (_LEAST_LOG, 0.0) if self._sign > 0 else (0.0, -_LEAST_LOG)
+        low, high = score_spans(self._layout.forest, self.weights)
+        return float(low), float(high)
+
+    def level(self, scores: np.ndarray) -> np.ndarray:
+        """The level for the problem's scores, which lie along the last axis."""
+        return scores @ self.weights if self.softmax is None else self.softmax.value(scores)
+
+    def __call__(self, level: float) -> float:
+        return float(self.values(np.array([level]))[0])
+
+    def values(self, levels: np.ndarray) -> np.ndarray:
+        readout = self._sign * levels
+        if self._link is not None:
+            with np.errstate(all="ignore"):
+                readout = self._link(readout)
+        return self._coefficient * readout + self.form.constant
+
+    def least_level(self, value: float) -> float:
+        """The level below which the dial is under `value`: -inf if it never is, inf if always."""
+        low, high = self.span
+        if self(low) >= value or self(high) < value:
+            return -math.inf if self(low) >= value else math.inf
+        for _ in range(8):  # 256 ** 8 is more than a float64 resolves
+            levels = np.linspace(low, high, 257)
+            above = int(np.argmax(self.values(levels) >= value))
+            low, high = levels[max(above - 1, 0)], levels[above]
+        return float(high)
+
+
+class Goal(NamedTuple):
+    """How row 0 stands for `sign * form`, the objective to be maximised.
+
+    Row 0 is the objective itself, or the level of its `dial`. For a product, row 0 is the linear
+    factor, and the objective is `row 0 * dial + shift`.
+    """
+
+    form: Form
+    sign: float
+    row: Form
+    dial: Dial | None = None
+    shift: float | None = None
+
+    @property
+    def is_product(self) -> bool:
+        return self.shift is not None
+
+    def to_user(self, value: float) -> float:
+        """From the units that a solver maximises to those of the user's objective."""
+        if self.dial is not None and not self.is_product:
+            value = self.dial(value if self.dial.is_linear else np.clip(value, *self.dial.span))
+        return self.sign * float(value) + 0.0
+
+
+def state_goal(layout: Layout, form: Form, sign: float) -> Goal:
+    signed = form.times(sign)
+    if any(isinstance(part, tuple) for part in form.parts):
+        factor, other, shift = _factorise(signed)
+        if len(other.parts) > 1:
+            _check_linear(other)
+            raise InputError(
+                "A product with a sum of predictions cannot be solved exactly. "
+                "Fit one model to that sum, and multiply by its prediction."
+            )
+        return Goal(form, sign, factor, Dial(layout, other), shift)
+    if _is_one_readout(form):
+        return Goal(form, sign, Form({}), Dial(layout, signed))
+    _check_linear(form)
+    return Goal(form, sign, signed)
+
+
+def build_rows(layout: Layout, goal: Goal, requirements: Sequence[Requirement]) -> Rows:
+    """Row 0, then one row for each requirement.
+
+    A row with a prediction is loosened by the rounding of the model's own arithmetic, so that it
+    loses no input that the model's `predict` would accept.
+    """
+    count, cells = 1 + len(requirements), len(layout.allowed)
+    if count * cells > MAX_ROW_ENTRIES:
+        raise InputError(
+            f"{count - 1:,} constraint rows over {cells:,} cells are too many: treeopt takes at "
+            f"most {MAX_ROW_ENTRIES:,} rows times cells. Drop constraints, or narrow the bounds."
+        )
+    weights = np.zeros((count, len(layout.forest.base)))
+    rows = Rows(np.zeros(count), weights, np.zeros((count, cells)), np.zeros((count, cells)))
+    _write_linear(layout, rows, 0, goal.row)
+    if goal.dial is not None and not goal.is_product:
+        rows = write_level(rows, 0, goal.dial)
+    for row, (constraint, form, strict) in enumerate(requirements, 1):
+        if any(isinstance(part, tuple) for part in form.parts):
+            raise InputError(
+                f"The constraint {constraint} holds a product, which is solved exactly only as "
+                "the objective. Limit its two factors separately."
+            )
+        if not _is_one_readout(form):
+            _check_linear(form)
+            _write_linear(layout, rows, row, form)
+            for readout, coefficient in form.readouts.items():
+                rounding = Dial(layout, Form({readout: 1.0})).rounding
+                rows.constant[row] += abs(coefficient) * rounding
+            continue
+        dial = Dial(layout, form)
+        if strict:
+            level = dial.least_level(_STRICT_MARGIN)
+        else:
+            size = abs(form.constant) or 1.0 * (dial.readout.rival is not None)
+            level = dial.least_level(-size * (_SUM_ROUNDING if dial.is_linear else LINK_ROUNDING))
+            level = _loosened(dial, level, form)
+        if math.isfinite(level):
+            rows = write_level(rows, row, dial)
+        rows.constant[row] = -level if math.isfinite(level) else -math.copysign(1.0, level)
+    return rows
+
+
+def write_level(rows: Rows, row: int, dial: Dial) -> Rows:
+    rows.weights[row] = dial.weights
+    if dial.softmax is None:
+        return rows
+    return rows._replace(softmax=(*rows.softmax, dial.softmax._replace(row=row)))
+
+
+def _loosened(dial: Dial, level: float, form: Form) -> float:
+    low, high = dial.span
+    rounding = dial.rounding + _SUM_ROUNDING * max(abs(low), abs(high))
+    if level == math.inf and dial(high + rounding) >= -LINK_ROUNDING * abs(form.constant):
+        level = high  # the model's own rounding may just carry its best leaves to the limit
+    return level - rounding
+
+
+def _is_one_readout(form: Form) -> bool:
+    return len(form.parts) == 1 and isinstance(next(iter(form.parts)), Readout)
+
+
+def _check_linear(form: Form) -> None:
+    for readout in form.readouts:
+        if readout.gauge.link is not None or readout.gauge.softmax is not None:
+            raise InputError(
+                "A prediction that passes through a link (a probability, or the exp of a Poisson "
+                "or gamma model) cannot be added to other terms and solved exactly. Use it alone: "
+                "as the objective with limits on the rest, or in a constraint of its own, such as "
+                "prediction(model) >= 0.9."
+            )
+
+
+def _write_linear(layout: Layout, rows: Rows, row: int, form: Form) -> None:
+    cells, feature = layout.cells, layout.cell_feature
+    rows.constant[row] = form.constant
+    slopes = np.zeros(len(cells.integer))
+    for part, coefficient in form.parts.items():
+        if isinstance(part, int):
+            slopes[part] = coefficient
+        elif isinstance(part, Readout):
+            rows.weights[row] += coefficient * layout.score_weights(part.source, part.gauge.weights)
+        elif isinstance(part, Test):
+            own = slice(*cells.start[part.feature : part.feature + 2])
+            rows.offset[row, own] += coefficient * part.holds(cells.low[own])
+        elif isinstance(part, Departure):
+            by_feature = np.zeros((3, len(slopes)))
+            by_feature[:, part.features] = part.origin, part.slope, part.step
+            origin, slope, step = by_feature[:, feature]
+            is_sloped = (slope > 0) & ~np.isnan(cells.low)
+            is_same = (cells.low == origin) | (np.isnan(cells.low) & np.isnan(origin))
+            slope = np.where(is_sloped, coefficient * slope * np.sign(cells.low - origin), 0.0)
+            rows.slope[row] += slope
+            rows.offset[row] += np.where(is_sloped, -slope * origin, coefficient * step * ~is_same)
+    if slopes.any():
+        rows.slope[row] += np.where(np.isnan(cells.low), 0.0, slopes[feature])
+
+
+def _factorise(form: Form) -> tuple[Form, Form, float]:
+    """Write a form with products as `linear factor * sum of readouts + shift`."""
+    products = {part: c for part, c in form.parts.items() if isinstance(part, tuple)}
+    (pivot, readout), scale = next(iter(products.items()))
+    factor = Form(
+        {part: c for (part, other), c in products.items() if other == readout},
+        form.parts.get(readout, 0.0),
+    )
+    other = Form(
+        {other: c / scale for (part, other), c in products.items() if part == pivot},
+        form.parts.get(pivot, 0.0) / scale,
+    )
+    expanded: dict[object, float] = {}
+    for part, a in factor.parts.items():
+        expanded |= {(part, second): a * b for second, b in other.parts.items()}
+        expanded[part] = a * other.constant
+    expanded |= {second: factor.constant * b for second, b in other.parts.items()}
+    given: dict[object, float] = dict(form.parts.items())
+    for key in {*expanded, *given}:
+        if not math.isclose(expanded.get(key, 0.0), given.get(key, 0.0), rel_tol=1e-12):
+            raise InputError(
+                "This objective cannot be solved exactly: with a product, it must be one linear "
+                "expression of features times one prediction, plus a constant, as in "
+                "(feature('price') - 2) * prediction(demand) - 100. Put other terms in constraints."
+            )
+    return factor, other, form.constant - factor.constant * other.constant

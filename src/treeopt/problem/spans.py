@@ -1,0 +1,115 @@
+"""Cheap bounds on a problem's rows, and the finite ends that they give its sloped cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treeopt.errors import InputError
+from treeopt.problem.cells import cell_features
+from treeopt.problem.structure import Forest, Problem
+
+_ROUNDS = 50
+_SPARE = 1e-9  # keeps a derived end clear of the rounding in its derivation
+
+
+def score_spans(forest: Forest, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds below and above on `weights @ scores`, from each tree's worst and best leaf."""
+    leaves = np.where(forest.split < 0, forest.value, np.nan)
+    low, high = (
+        forest.base
+        + np.bincount(forest.score, extreme.reduceat(leaves, forest.root[:-1]), len(forest.base))
+        for extreme in (np.fmin, np.fmax)
+    )
+    rising, falling = np.maximum(weights, 0), np.minimum(weights, 0)
+    return rising @ low + falling @ high, rising @ high + falling @ low
+
+
+def cell_tops(problem: Problem, slope: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """The most that each cell adds to a row with this slope and offset; -inf if not allowed."""
+    cells = problem.cells
+    best_input = np.where(slope > 0, cells.high, np.where(slope < 0, cells.low, 0.0))
+    return np.where(problem.allowed, slope * best_input + offset, -np.inf)
+
+
+def row_top(problem: Problem, row: int, sign: float = 1.0) -> float:
+    """A bound above on `sign` times a row."""
+    return float(sum(part.sum() for part in _tops(problem, row, sign)))
+
+
+def close_ends(problem: Problem, names: Sequence[Any], is_factor: bool = False) -> Problem:
+    """Give every sloped cell finite ends that lose no optimum, or name a feature to bound.
+
+    If row 0 `is_factor` of a product, then either of its directions may be the better one.
+    """
+    cells, slope = problem.cells, problem.rows.slope
+    unbounded = np.flatnonzero(np.isinf(cells.low) | np.isinf(cells.high))
+    unbounded = unbounded[slope[:, unbounded].any(axis=0)]
+    if not len(unbounded):
+        return problem
+    cells = cells._replace(low=cells.low.copy(), high=cells.high.copy())
+    problem, features = problem._replace(cells=cells), cell_features(cells)
+    sides = ((1.0, cells.high, cells.low), (-1.0, cells.low, cells.high))
+    for _ in range(_ROUNDS):
+        open_before = np.isinf(cells.low[unbounded]).sum() + np.isinf(cells.high[unbounded]).sum()
+        for direction, far, close in sides:
+            cell = unbounded[np.isinf(far[unbounded])]
+            if len(cell):
+                limit = _useful_reach(problem, cell, features[cell], direction, is_factor)
+                limit = np.where(problem.allowed[cell], limit, -np.inf)
+                limit = np.where(cells.integer[features[cell]], np.ceil(limit), limit)
+                far[cell] = direction * np.maximum(limit, direction * close[cell])
+        is_open = np.isinf([cells.high[unbounded], cells.low[unbounded]])
+        if is_open.sum() in (0, open_before):
+            break
+    if not is_open.any():
+        return problem
+    gain = slope[0, unbounded] * [[1.0], [-1.0]]
+    is_cause = is_open & ((gain != 0) if is_factor else (gain > 0))
+    side, position = np.argwhere(is_cause if is_cause.any() else is_open)[0]
+    name = names[features[unbounded[position]]]
+    fault = "The objective is unbounded" if is_cause.any() else "The constraints need finite bounds"
+    raise InputError(
+        f"{fault}: nothing limits {name!r} from {('above', 'below')[side]}. "
+        f"Pass `data`, or bounds={{{name!r}: (low, high)}}."
+    )
+
+
+def _tops(problem: Problem, row: int, sign: float) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds above on `sign` times a row: for each feature's share, and for the rest."""
+    rows = problem.rows
+    tops = cell_tops(problem, sign * rows.slope[row], sign * rows.offset[row])
+    rest = sign * rows.constant[row]
+    if rows.weights[row].any():
+        rest += score_spans(problem.forest, sign * rows.weights[row])[1]
+    if any(term.row == row and sign * term.sign < 0 for term in rows.softmax):
+        rest += np.inf
+    return np.maximum.reduceat(tops, problem.cells.start[:-1]), np.asarray(rest)
+
+
+def _useful_reach(
+    problem: Problem, cell: np.ndarray, feature: np.ndarray, direction: float, is_factor: bool
+) -> np.ndarray:
+    """How far `direction * x` can usefully go in each cell; infinite if that is not known.
+
+    It cannot go past where a row must fail. If going on helps no objective, it need not go past
+    where every row that it helps must hold.
+    """
+    rows = problem.rows
+    gain = direction * rows.slope[:, cell]
+    possible = np.full(len(cell), np.inf)
+    needed = np.where((gain[0] != 0) if is_factor else (gain[0] > 0), np.inf, -np.inf)
+    for row in np.flatnonzero(gain[1:].any(axis=1)) + 1:
+        for sign, hit in ((1.0, gain[row] < 0), (-1.0, gain[row] > 0)):
+            shares, rest = _tops(problem, row, sign)
+            is_infinite = np.isinf(shares)
+            shares[is_infinite] = 0.0
+            others = rest + shares.sum() - shares[feature[hit]] + sign * rows.offset[row, cell[hit]]
+            others += _SPARE * (np.abs(shares).sum() + abs(rest))
+            others[is_infinite.sum() > is_infinite[feature[hit]]] = np.inf
+            reach = others / np.abs(gain[row, hit])
+            if sign > 0:
+                possible[hit] = np.minimum(possible[hit], reach)
+            else:
+                needed[hit] = np.maximum(needed[hit], reach)
+    return np.minimum(possible, needed)

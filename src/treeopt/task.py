@@ -1,0 +1,258 @@
+"""One prepared problem: solving it, and checking the answer against the models themselves."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.decoding.box import Box
+from treeopt.decoding.tidy import preferred_input, tidy_within
+from treeopt.errors import InputError, SolverError
+from treeopt.expressions import (
+    Constraint,
+    Expression,
+    as_constraints,
+    as_expression,
+    as_mapping,
+    as_names,
+)
+from treeopt.problem.domain import Limits
+from treeopt.problem.forest import evaluate, scores_at
+from treeopt.problem.forms import Form, Probe, Requirement, Resolver, read_space
+from treeopt.problem.layout import Layout
+from treeopt.problem.rows import LINK_ROUNDING, Dial, Goal, build_rows, state_goal
+from treeopt.problem.shortcuts import apply_as_bounds, is_bound
+from treeopt.problem.space import Space
+from treeopt.problem.spans import close_ends, row_top
+from treeopt.problem.structure import Points, Problem
+from treeopt.product import solve_product
+from treeopt.solving import Outcome, Run, Solver, Status
+
+TOLERANCE = 1e-10  # relative to the largest number in a constraint
+
+_MAX_SOLVES = 80
+
+
+class Answer(NamedTuple):
+    """The checked end of a solve, in the user's units. Without a point, `value` is NaN."""
+
+    status: Status
+    value: float
+    bound: float
+    point: Points | None = None  # tidy; it also holds the layout's pinned features
+    box: Box | None = None
+    nodes: int = 0
+    generated_constraints: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """An objective and constraints over a layout, ready for any solver.
+
+    To solve a variant, replace `problem` by a restriction of it or give it more rows; the task's
+    own rows stay first. Cells may be unbounded here: `solver_problem` closes them.
+    """
+
+    layout: Layout
+    goal: Goal
+    constraints: tuple[Constraint, ...]
+    requirements: tuple[Requirement, ...]  # one for each of the task's rows after row 0
+    problem: Problem | None  # None if the constraints on single features leave no input
+
+    @classmethod
+    def state(
+        cls, layout: Layout, objective: Expression, sense: str, constraints: Sequence[Constraint]
+    ) -> "Task":
+        """A task whose terms all appear in those that the layout was made for."""
+        resolver = layout.resolver
+        goal = state_goal(layout, resolver.form(objective), sense_sign(sense))
+        requirements = [r for constraint in constraints for r in resolver.requirements(constraint)]
+        bounds = [r.form for r in requirements if is_bound(r.form)]
+        requirements = [r for r in requirements if not is_bound(r.form)]
+        rows = build_rows(layout, goal, requirements)
+        whole = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
+        forms = [goal.form, *(r.form for r in requirements)]
+        problem = apply_as_bounds(layout, whole, bounds, forms)
+        return cls(layout, goal, tuple(constraints), tuple(requirements), problem)
+
+    def solver_problem(self) -> Problem:
+        """The problem with a finite end to every sloped cell, as solvers need it."""
+        assert self.problem is not None
+        return close_ends(self.problem, self.layout.space.names, self.goal.is_product)
+
+    def solve(self, solver: Solver, run: Run) -> Answer:
+        """Solve, and return an input that meets the constraints by the models' own `predict`.
+
+        Rows begin loosened by the models' rounding. When an answer turns out to lie in that
+        margin, the rows that it breaks are tightened just past it, and the solve is repeated.
+        """
+        goal = self.goal
+        if self.problem is None:
+            return Answer(Status.INFEASIBLE, math.nan, -goal.sign * math.inf)
+        problem = self.solver_problem()
+        run = replace(run, to_user=goal.to_user)
+        if run.known is None and self.layout.space.table is not None:
+            run.known = partial(self.layout.known_points, problem)
+        solve = (
+            partial(solve_product, self.layout, goal, solver) if goal.is_product else solver.solve
+        )
+        margins, nodes, generated = np.zeros(len(problem.rows.constant)), 0, 0
+        for _ in range(_MAX_SOLVES):
+            outcome = solve(problem, run)
+            nodes, generated = nodes + outcome.nodes, generated + outcome.generated_constraints
+            answer, shortfalls = self._decode(outcome._replace(nodes=nodes))
+            answer = answer._replace(generated_constraints=generated)
+            if not shortfalls:
+                return answer
+            if outcome.status == Status.INTERRUPTED:
+                return answer._replace(point=None, box=None, value=math.nan)
+            assert answer.point is not None
+            problem = _tightened(problem, answer.point, shortfalls, margins)
+        broken = self.requirements[next(iter(shortfalls)) - 1].constraint
+        raise SolverError(
+            f"No input was found that meets {broken} by the model's own arithmetic, though many "
+            "come within its rounding. Allow a window around the target."
+        )
+
+    def decode(self, outcome: Outcome) -> Answer:
+        """The checked answer for a solver's outcome on `solver_problem()`."""
+        answer, shortfalls = self._decode(outcome)
+        if shortfalls:
+            broken = self.requirements[next(iter(shortfalls)) - 1].constraint
+            raise SolverError(
+                f"This solution does not meet {broken} by the model's own arithmetic. "
+                "Tighten that limit slightly, or solve with treeopt.optimize."
+            )
+        return answer
+
+    def _decode(self, outcome: Outcome) -> tuple[Answer, dict[int, float]]:
+        """The answer, and by how much it falls short of each row that it does not meet."""
+        goal, problem = self.goal, self.problem
+        assert problem is not None
+        counts = outcome.nodes, outcome.generated_constraints
+        if outcome.point is None:
+            return Answer(outcome.status, math.nan, self._bound(outcome), None, None, *counts), {}
+        box = Box.around(self.layout, problem, outcome.point.cell)
+        point = self._choose(box, outcome.point)
+        probe = Probe(point.x)
+        self._check_predictions(point, probe)
+        shortfalls = {}
+        for row, (_, form, strict) in enumerate(self.requirements, 1):
+            value, size = probe.measure(form)
+            if value <= 0 if strict else value < -TOLERANCE * size:
+                shortfalls[row] = -value if len(form.parts) > 1 else 0.0
+        value = bound = probe.value(goal.form)
+        if outcome.status != Status.OPTIMAL:
+            bound = goal.sign * max(goal.sign * value, goal.sign * self._bound(outcome))
+        return Answer(outcome.status, value, bound, point, box, *counts), shortfalls
+
+    def _bound(self, outcome: Outcome) -> float:
+        bound = outcome.bound
+        if bound == math.inf and not self.goal.is_product:
+            bound = row_top(self.solver_problem(), 0)
+        return self.goal.to_user(bound) if bound > -math.inf else self.goal.sign * bound
+
+    def _choose(self, box: Box, found: Points) -> Points:
+        """A tidy input in the box that is as good as the one found."""
+        assert self.problem is not None
+        cells, rows = self.problem.cells, self.problem.rows
+        preferred = preferred_input(box, found.cell)
+        if not (rows.slope.any() or rows.offset.any()):
+            return preferred
+        own_cells = np.zeros(len(box.inside), bool)
+        own_cells[found.cell] = True
+        x = np.where(rows.slope[:, found.cell].any(axis=0), found.x, np.nan_to_num(preferred.x))
+        start = box._replace(inside=own_cells).nearest(np.where(cells.integer, np.rint(x), x))
+        slack, probe = evaluate(self.problem, start), Probe(start.x)
+        slack[0] = 0.0
+        for row, requirement in enumerate(self.requirements, 1):
+            if requirement.form.readouts and len(requirement.form.parts) > 1:
+                slack[row] = probe.value(requirement.form)
+        if self.goal.is_product:
+            assert self.goal.dial is not None
+            signs = np.ones((len(slack), 1))
+            signs[0] = np.sign(probe.value(self.goal.dial.form))
+            rows = rows._replace(slope=rows.slope * signs, offset=rows.offset * signs)
+        return tidy_within(box, rows, start, preferred, slack)
+
+    def _check_predictions(self, point: Points, probe: Probe) -> None:
+        """Raise unless each model predicts at this point what its trees, as read, add up to."""
+        assert self.problem is not None
+        scores = scores_at(self.problem, point.cell[None])[0]
+        forms = (self.goal.form, *(r.form for r in self.requirements))
+        parts = {part for form in forms for part in form.flat_parts()}
+        for readout in self.layout.readouts:
+            if readout not in parts or readout.rival is not None:
+                continue
+            dial = Dial(self.layout, Form({readout: 1.0}))
+            level = dial.level(scores)
+            rounding = dial.rounding + 1e-12 * max(abs(level), np.abs(scores).max())
+            low, expected, high = dial.values(level + np.array([-rounding, 0.0, rounding]))
+            own = probe.part(readout)
+            spare = 0.0 if dial.is_linear else 16 * LINK_ROUNDING * max(abs(own), 0.1)
+            if not min(low, expected) - spare <= own <= max(high, expected) + spare:
+                raise SolverError(
+                    f"The model predicts {own!r} at the answer, but its trees as treeopt read them "
+                    f"give {float(expected)!r}. The model has a setting that treeopt does not "
+                    "know, so no result is returned. Please report this, with the model."
+                )
+
+
+def prepare(
+    objective: Any,
+    sense: str = "max",
+    *,
+    data: Any = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    integer: Any = (),
+    allow_missing: Any = (),
+    output: Hashable | None = None,
+    constraints: Any = (),
+    also: Sequence[Expression] = (),
+) -> Task:
+    """Check the arguments of `optimize`, read its models and data, and build its problem.
+
+    The layout also provides for the expressions in `also`, so that `Task.state` can use them.
+    """
+    sense_sign(sense)
+    expression, constraints = as_expression(objective, output), as_constraints(constraints)
+    bounds, fixed = as_mapping(bounds, "bounds"), as_mapping(fixed, "fixed")
+    limits = Limits(bounds, fixed, as_names(integer), as_names(allow_missing))
+    space = read_space([expression, *also], constraints, data, limits)
+    layout = lay_out(space, limits, [expression, *also], constraints)
+    return Task.state(layout, expression, sense, constraints)
+
+
+def lay_out(
+    space: Space,
+    limits: Limits,
+    expressions: Sequence[Expression],
+    constraints: Sequence[Constraint],
+) -> Layout:
+    resolver = Resolver(space)
+    forms = [resolver.form(expression) for expression in expressions]
+    forms += [r.form for constraint in constraints for r in resolver.requirements(constraint)]
+    return Layout(resolver, forms, limits)
+
+
+def sense_sign(sense: str) -> float:
+    if not isinstance(sense, str) or sense not in ("max", "min"):
+        raise InputError(f'`sense` must be "max" or "min", not {sense!r:.60}.')
+    return 1.0 if sense == "max" else -1.0
+
+
+def _tightened(
+    problem: Problem, point: Points, shortfalls: dict[int, float], margins: np.ndarray
+) -> Problem:
+    """Move each broken row just past the point. Its margin grows each time, in place."""
+    constant, values = problem.rows.constant.copy(), evaluate(problem, point)
+    for row, shortfall in shortfalls.items():
+        is_repeat = values[row] < 0 < margins[row]  # the solver's tolerance let it through
+        size = max(abs(constant[row]), abs(values[row] - constant[row])) or 1.0
+        margins[row] = max(margins[row] * (10 if is_repeat else 2), TOLERANCE * size)
+        constant[row] -= max(values[row] + shortfall, 0.0) + margins[row]
+    return problem._replace(rows=problem.rows._replace(constant=constant))
