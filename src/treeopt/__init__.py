@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from treeopt.expressions import near as near
     from treeopt.expressions import prediction as prediction
     from treeopt.expressions import predicts as predicts
+    from treeopt.formulation.embedding import embed as embed
+    from treeopt.formulation.export import formulate as formulate
     from treeopt.optimal_tree.classifier import OptimalTreeClassifier as OptimalTreeClassifier
     from treeopt.optimization import optimize as optimize
     from treeopt.ranges import Categories as Categories
@@ -50,6 +52,8 @@ _MODULES = {
     "SolverError": "errors",
     "TreeoptError": "errors",
     "UnsupportedModelError": "errors",
+    "embed": "formulation.embedding",
+    "formulate": "formulation.export",
     "changes": "expressions",
     "distance": "expressions",
     "feature": "expressions",

@@ -15,6 +15,7 @@ class Status(StrEnum):
     """Why a solve ended. Members compare equal to their lower-case names."""
 
     OPTIMAL = "optimal"
+    FEASIBLE = "feasible"  # another solver's answer, of which nothing more is known
     INFEASIBLE = "infeasible"
     TIME_LIMIT = "time_limit"
     GAP_LIMIT = "gap_limit"

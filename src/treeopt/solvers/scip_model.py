@@ -62,9 +62,10 @@ def solve(session: Session, params: Mapping[str, Any]) -> None:
 def add_columns(model: Model, program: Program) -> Iterator[Any]:
     """Add the program's columns, yielding each variable."""
     fields = (program.integer, program.low, program.high, program.objective)
-    for integer, low, high, gain in zip(*(field.tolist() for field in fields), strict=True):
+    columns = zip(*(field.tolist() for field in fields), strict=True)
+    for number, (integer, low, high, gain) in enumerate(columns, model.getNVars()):
         kind = "C" if not integer else "B" if low >= 0 and high <= 1 else "I"
-        yield model.addVar("", kind, low, high, gain)
+        yield model.addVar(f"treeopt{number}", kind, low, high, gain)
 
 
 def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[tuple]:

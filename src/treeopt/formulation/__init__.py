@@ -1,0 +1,1 @@
+"""Mišić's mixed-integer model of a problem, as sparse arrays."""

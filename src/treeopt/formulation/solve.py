@@ -1,0 +1,151 @@
+"""Solve a problem on a mixed-integer back end."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from treeopt.errors import SolverError
+from treeopt.formulation.affine import power_of_two
+from treeopt.formulation.model import MisicModel
+from treeopt.formulation.settle import Verdict, exclusion, isolate, settle
+from treeopt.problem.forest import evaluate
+from treeopt.problem.spans import row_top
+from treeopt.problem.structure import Points, Problem
+from treeopt.solvers.backend import Backend
+from treeopt.solvers.program import Program, Report, stack
+from treeopt.solving import Outcome, Run, Status
+
+# The solvers' tolerances on the objective are absolute, so its largest coefficient is made this.
+_OBJECTIVE_SIZE = 2.0**14
+_PROOF_TOLERANCE = 1e-6  # in those units
+
+
+def solve(problem: Problem, run: Run, backend: Backend) -> Outcome:
+    rounds = _Rounds(problem, run, backend)
+    try:
+        rounds.start()
+        status = rounds.solve()
+    except KeyboardInterrupt:
+        status = Status.INTERRUPTED
+    return rounds.outcome(status)
+
+
+class _Rounds:
+    """Solves the model, and again without any answer that held only within the tolerances."""
+
+    def __init__(self, problem: Problem, run: Run, backend: Backend) -> None:
+        self._run, self._backend = run, backend
+        self._model = MisicModel(problem)
+        self._original_cell = np.arange(len(problem.allowed), dtype=np.int32)
+        self._excluded: list[Verdict] = []
+        self._point: Points | None = None
+        self._value, self._bound = run.cutoff, row_top(problem, 0)
+        self._nodes = self._generated = 0
+
+    def start(self) -> None:
+        """Find the inputs that the answer must at least match."""
+        problem, choices = self._model.problem, self._model.choices
+        cell = choices.cell[choices.start[:-1]].astype(np.int32)
+        if len(problem.rows.constant) == 1 or not choices.count + self._model.positions.count:
+            self._offer(
+                Points(cell, self._model.positions.decode(cell, np.zeros(self._model.width)))
+            )
+        if self._run.known:
+            self._offer(_best_known(problem, self._run.known()))
+        if self._backend.warm_start:
+            from treeopt.search import warm_start
+
+            self._offer(warm_start(problem, replace(self._run, known=None)))
+
+    def solve(self) -> Status:
+        while self._bound > self._value:
+            if self._run.is_close(self._value, self._bound):
+                return Status.GAP_LIMIT
+            if self._run.clock.expired:
+                return Status.TIME_LIMIT
+            program = self._model.program(self._backend.lazy)
+            if not len(program.objective):
+                break  # `start` has tried the only input.
+            if self._excluded:
+                rows = stack([exclusion(self._model, verdict) for verdict in self._excluded])
+                program = program.with_rows(rows)
+            report, tolerance = self._solve_scaled(program)
+            self._nodes += report.nodes
+            self._generated += report.generated_constraints
+            verdict = None
+            if report.solution is not None:
+                verdict = settle(self._model, self._model.decode(report.solution))
+                self._keep(verdict)
+            self._bound = min(self._bound, report.bound)
+            if report.status == Status.INFEASIBLE or self._bound <= self._value + tolerance:
+                break
+            if report.status == Status.GAP_LIMIT and self._run.is_close(self._value, self._bound):
+                return report.status
+            is_ours = report.status == Status.GAP_LIMIT and not self._backend.params
+            if verdict is None or not (report.status == Status.OPTIMAL or is_ours):
+                return report.status
+            self._exclude(verdict)
+        return Status.INFEASIBLE if self._point is None else Status.OPTIMAL
+
+    def outcome(self, status: Status) -> Outcome:
+        is_proved = status in (Status.OPTIMAL, Status.INFEASIBLE)
+        bound = self._value if is_proved else max(self._bound, self._value)
+        value = -math.inf if self._point is None else self._value
+        return Outcome(status, self._point, value, bound, self._nodes, self._generated)
+
+    def _solve_scaled(self, program: Program) -> tuple[Report, float]:
+        """Solve with the objective centred and scaled; also, the precision of the bound."""
+        unit = float(power_of_two(np.abs(program.objective).max())) / _OBJECTIVE_SIZE
+        constant, to_user = program.constant, self._run.to_user
+        scaled = program._replace(objective=program.objective / unit, constant=0.0)
+        start, cutoff = None, self._value
+        if not self._excluded:
+            cutoff = self._run.cutoff
+            if self._backend.warm_start and self._point is not None:
+                start = self._model.encode(self._point)
+        run = replace(
+            self._run,
+            to_user=lambda value: to_user(value * unit + constant),
+            cutoff=(cutoff - constant) / unit,
+        )
+        lazy_rows = self._model.broken_split_rows if self._backend.lazy else None
+        report = self._backend.solve_program(scaled, run, start, lazy_rows)
+        if report.status == Status.INFEASIBLE and self._value > cutoff + unit:
+            raise SolverError(
+                f"The {self._backend.name} solver found no input, although one exists. "
+                'Tighten the bounds, or use the default solver, solver="search".'
+            )
+        rounding = 64 * math.ulp(abs(constant) + abs(report.bound) * unit)
+        tolerance = _PROOF_TOLERANCE * unit + (rounding if math.isfinite(rounding) else 0.0)
+        return report._replace(bound=report.bound * unit + constant), tolerance
+
+    def _offer(self, point: Points | None) -> None:
+        if point is not None:
+            self._keep(settle(self._model, point))
+
+    def _keep(self, verdict: Verdict) -> None:
+        if verdict.value > self._value:
+            self._point = Points(self._original_cell[verdict.point.cell], verdict.point.x)
+            self._value = float(verdict.value)
+
+    def _exclude(self, verdict: Verdict) -> None:
+        problem, old_cell, point = isolate(self._model.problem, verdict.point)
+        if any(np.array_equal(verdict.point.cell, seen.point.cell) for seen in self._excluded):
+            raise SolverError(
+                f"The {self._backend.name} solver keeps returning an input that it was told to "
+                'exclude. Tighten the bounds, or use the default solver, solver="search".'
+            )
+        for seen in self._excluded:
+            seen.point.cell[:] = np.searchsorted(old_cell, seen.point.cell)
+        self._excluded.append(verdict._replace(point=point))
+        self._model, self._original_cell = MisicModel(problem), self._original_cell[old_cell]
+
+
+def _best_known(problem: Problem, points: Points) -> Points | None:
+    values = evaluate(problem, points)
+    feasible = np.flatnonzero((values[:, 1:] >= 0).all(axis=1))
+    if not len(feasible):
+        return None
+    best = feasible[values[feasible, 0].argmax()]
+    return Points(points.cell[best], points.x[best])
