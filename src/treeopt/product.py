@@ -13,7 +13,7 @@ import numpy as np
 
 from treeopt.decoding.box import same_leaves
 from treeopt.problem.forest import evaluate, has_inputs, restrict, scores_at
-from treeopt.problem.forms import Form
+from treeopt.problem.formulas import Formula
 from treeopt.problem.layout import Layout
 from treeopt.problem.rows import Dial, Goal, write_level
 from treeopt.problem.spans import cell_tops, row_top
@@ -50,8 +50,8 @@ class _ProductSearch:
         assert goal.shift is not None
         self.layout, self.solver, self.problem, self.run = layout, solver, problem, run
         self.shift = goal.shift
-        form: Form = goal.dial.form
-        self.dials = {1.0: goal.dial, -1.0: Dial(layout, form.times(-1.0))}
+        formula: Formula = goal.dial.formula
+        self.dials = {1.0: goal.dial, -1.0: Dial(layout, formula.times(-1.0))}
         self.inner = Run(run.clock, run.threads, progress=Progress(False))
         self.best, self.point = run.cutoff - self.shift, None
         self.nodes = self.generated = 0
@@ -91,7 +91,7 @@ class _ProductSearch:
             heapq.heappush(self.open, _Range(-bound, side, low, high, ceiling, step))
 
     def _explore(self, span: _Range) -> Status:
-        """Settle part of a range and queue the rest; a status other than optimal ends the search."""
+        """Settle part of a range and queue the rest; any status but optimal ends the search."""
         _, side, low, high, _, step = span
         dial, within = self.dials[side], self._within(side, low, high)
         if within is None:

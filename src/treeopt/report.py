@@ -26,7 +26,7 @@ class Summary(NamedTuple):
 
 
 def summarise(result: "Result", task: Task, point: Points) -> Summary:
-    from treeopt.typicality import cautions
+    from treeopt.cautions import cautions
 
     layout, problem = task.layout, task.problem
     assert problem is not None
@@ -113,6 +113,8 @@ def _headline(result: "Result") -> str:
     if result.status == Status.OPTIMAL:
         extreme = "Maximum" if result.sense == "max" else "Minimum"
         return f"{extreme} {result.value:.7g}, proved optimal ({effort})"
+    if result.status == Status.FEASIBLE:
+        return f"Value {result.value:.7g}, not known to be optimal"
     reason = result.status.replace("_", " ")
     return (
         f"Best found {result.value:.7g}, bound {result.bound:.7g}, gap {result.gap:.2%} "

@@ -11,7 +11,7 @@ import numpy as np
 from treeopt import report
 from treeopt.errors import InputError
 from treeopt.expressions import as_expression
-from treeopt.problem.forms import Probe, Resolver
+from treeopt.problem.formulas import Probe, Resolver
 from treeopt.ranges import Categories, Interval
 from treeopt.solving import Status, relative_gap
 from treeopt.task import Answer, Task
@@ -26,7 +26,7 @@ class Stats:
 
     Attributes
     ----------
-    solver : {"search", "gurobi", "scip"}
+    solver : {"search", "gurobi", "scip", "external"}
     nodes : int
         Nodes of the branch and bound.
     generated_constraints : int
@@ -63,7 +63,8 @@ class Result:
         ``abs(bound - value) / abs(value)``.
     status : str
         ``"optimal"``, or what stopped the solve: ``"time_limit"``, ``"gap_limit"``,
-        ``"node_limit"``, ``"memory_limit"`` or ``"interrupted"``.
+        ``"node_limit"``, ``"memory_limit"`` or ``"interrupted"``. A solution decoded from another
+        solver is ``"feasible"``.
     sense : {"max", "min"}
     stats : Stats
     """
@@ -142,9 +143,9 @@ class Result:
     def evaluate(self, expression: Any) -> float:
         """The value of any model or expression at `x`."""
         resolver = Resolver(self._space)
-        form = resolver.form(as_expression(expression))
+        formula = resolver.formula(as_expression(expression))
         pinned = [value for _, value in resolver.pins]
-        return Probe(np.r_[self._point.x[: len(self._space.features)], pinned]).value(form)
+        return Probe(np.r_[self._point.x[: len(self._space.features)], pinned]).value(formula)
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per feature, with the columns x, low, high, values, missing and free."""

@@ -21,7 +21,7 @@ from treeopt.expressions import (
 )
 from treeopt.problem.domain import Limits
 from treeopt.problem.forest import evaluate, scores_at
-from treeopt.problem.forms import Form, Probe, Requirement, Resolver, read_space
+from treeopt.problem.formulas import Formula, Probe, Requirement, Resolver, read_space
 from treeopt.problem.layout import Layout
 from treeopt.problem.rows import LINK_ROUNDING, Dial, Goal, build_rows, state_goal
 from treeopt.problem.shortcuts import apply_as_bounds, is_bound
@@ -68,14 +68,14 @@ class Task:
     ) -> "Task":
         """A task whose terms all appear in those that the layout was made for."""
         resolver = layout.resolver
-        goal = state_goal(layout, resolver.form(objective), sense_sign(sense))
+        goal = state_goal(layout, resolver.formula(objective), sense_sign(sense))
         requirements = [r for constraint in constraints for r in resolver.requirements(constraint)]
-        bounds = [r.form for r in requirements if is_bound(r.form)]
-        requirements = [r for r in requirements if not is_bound(r.form)]
+        bounds = [r.formula for r in requirements if is_bound(r.formula)]
+        requirements = [r for r in requirements if not is_bound(r.formula)]
         rows = build_rows(layout, goal, requirements)
         whole = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
-        forms = [goal.form, *(r.form for r in requirements)]
-        problem = apply_as_bounds(layout, whole, bounds, forms)
+        formulas = [goal.formula, *(r.formula for r in requirements)]
+        problem = apply_as_bounds(layout, whole, bounds, formulas)
         return cls(layout, goal, tuple(constraints), tuple(requirements), problem)
 
     def solver_problem(self) -> Problem:
@@ -140,11 +140,11 @@ class Task:
         probe = Probe(point.x)
         self._check_predictions(point, probe)
         shortfalls = {}
-        for row, (_, form, strict) in enumerate(self.requirements, 1):
-            value, size = probe.measure(form)
+        for row, (_, formula, strict) in enumerate(self.requirements, 1):
+            value, size = probe.measure(formula)
             if value <= 0 if strict else value < -TOLERANCE * size:
-                shortfalls[row] = -value if len(form.parts) > 1 else 0.0
-        value = bound = probe.value(goal.form)
+                shortfalls[row] = -value if len(formula.parts) > 1 else 0.0
+        value = bound = probe.value(goal.formula)
         if outcome.status != Status.OPTIMAL:
             bound = goal.sign * max(goal.sign * value, goal.sign * self._bound(outcome))
         return Answer(outcome.status, value, bound, point, box, *counts), shortfalls
@@ -169,12 +169,12 @@ class Task:
         slack, probe = evaluate(self.problem, start), Probe(start.x)
         slack[0] = 0.0
         for row, requirement in enumerate(self.requirements, 1):
-            if requirement.form.readouts and len(requirement.form.parts) > 1:
-                slack[row] = probe.value(requirement.form)
+            if requirement.formula.readouts and len(requirement.formula.parts) > 1:
+                slack[row] = probe.value(requirement.formula)
         if self.goal.is_product:
             assert self.goal.dial is not None
             signs = np.ones((len(slack), 1))
-            signs[0] = np.sign(probe.value(self.goal.dial.form))
+            signs[0] = np.sign(probe.value(self.goal.dial.formula))
             rows = rows._replace(slope=rows.slope * signs, offset=rows.offset * signs)
         return tidy_within(box, rows, start, preferred, slack)
 
@@ -182,12 +182,12 @@ class Task:
         """Raise unless each model predicts at this point what its trees, as read, add up to."""
         assert self.problem is not None
         scores = scores_at(self.problem, point.cell[None])[0]
-        forms = (self.goal.form, *(r.form for r in self.requirements))
-        parts = {part for form in forms for part in form.flat_parts()}
+        formulas = (self.goal.formula, *(r.formula for r in self.requirements))
+        parts = {part for formula in formulas for part in formula.flat_parts()}
         for readout in self.layout.readouts:
             if readout not in parts or readout.rival is not None:
                 continue
-            dial = Dial(self.layout, Form({readout: 1.0}))
+            dial = Dial(self.layout, Formula({readout: 1.0}))
             level = dial.level(scores)
             rounding = dial.rounding + 1e-12 * max(abs(level), np.abs(scores).max())
             low, expected, high = dial.values(level + np.array([-rounding, 0.0, rounding]))
@@ -234,9 +234,9 @@ def lay_out(
     constraints: Sequence[Constraint],
 ) -> Layout:
     resolver = Resolver(space)
-    forms = [resolver.form(expression) for expression in expressions]
-    forms += [r.form for constraint in constraints for r in resolver.requirements(constraint)]
-    return Layout(resolver, forms, limits)
+    formulas = [resolver.formula(expression) for expression in expressions]
+    formulas += [r.formula for constraint in constraints for r in resolver.requirements(constraint)]
+    return Layout(resolver, formulas, limits)
 
 
 def sense_sign(sense: str) -> float:

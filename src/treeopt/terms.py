@@ -1,7 +1,7 @@
 """The terms that expressions are sums of. They name features and models, and resolve nothing."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -69,6 +69,7 @@ class Nearness:
 
     data: Any
     strictness: float
+    fits: dict[Any, Any] = field(default_factory=dict)  # by the features that it was fitted for
 
 
 Term = Input | Member | Prediction | Deviation | Product

@@ -1,1 +1,108 @@
-"""How typical of some data an input is: an isolation forest, built as one more ensemble."""
+"""How typical of some data an input is, as one more tree ensemble.
+
+Boosted trees learn to tell the data's rows from *ghosts*: rows with some of their values redrawn
+at random. Unlike an isolation forest, they notice a combination of ordinary values that never
+occurs together, which is what an optimum usually is.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from treeopt import adapters, trees
+from treeopt.adapters import Fitted
+from treeopt.ensemble import Ensemble, Feature, Output
+from treeopt.errors import InputError
+from treeopt.problem.space import Space
+from treeopt.table import read_table
+
+LEAST_ROWS = 10
+
+_FIT_SHARE = 0.75  # the other rows set the threshold, since fitted rows look too typical
+_FIT_ROWS = (1000, 4000)
+_MOST_FEATURES = 64
+_BOOSTING = {"max_iter": 40, "learning_rate": 0.3, "max_leaf_nodes": 16, "max_bins": 32}
+
+
+def fit_typicality(space: Space, data: Any, strictness: float) -> Fitted:
+    """An ensemble that is below 0 outside the data's range, and on its least typical share."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    table = read_table(data, space.features, name="near(data)", partial=True)
+    if not table.present.any():
+        raise InputError("The table given to near() has none of the problem's features.")
+    if table.n_rows < LEAST_ROWS:
+        raise InputError(f"near() needs at least {LEAST_ROWS} rows, not {table.n_rows}.")
+    known = space.with_table(table)
+    low, high = known.extent
+    varied = np.flatnonzero(np.isfinite(low) & (low < high))
+    chosen = np.sort(
+        varied[np.argsort(-_split_counts(space)[varied], kind="stable")][:_MOST_FEATURES]
+    )
+    parts, threshold, depth = [], 0.0, 1.0
+    if len(chosen):
+        random = np.random.default_rng(0)
+        rows = known.observed(chosen)[random.permutation(table.n_rows)]
+        rows[np.isinf(rows)] = np.nan
+        fit_count = min(int(_FIT_SHARE * len(rows)), _FIT_ROWS[1])
+        real = np.resize(rows[:fit_count], (max(fit_count, _FIT_ROWS[0]), len(chosen)))
+        mixed = np.vstack((real, _ghosts(real, low[chosen], high[chosen], random)))
+        model = HistGradientBoostingClassifier(**_BOOSTING, early_stopping=False, random_state=0)
+        learned = adapters.read(model.fit(mixed, np.arange(len(mixed)) < len(real))).ensemble
+        scores = learned.scores(rows)[:, 0] - learned.base[0]
+        threshold = np.quantile(scores[fit_count:], strictness) if strictness else scores.min()
+        depth += trees.leaf_extent(learned.trees)[1].sum() - threshold
+        parts.append(learned.trees._replace(feature=chosen.astype(np.int32)[learned.trees.feature]))
+    parts.append(_fences(np.flatnonzero(np.isfinite(low)), low, high, depth))
+    forest = _on_labels(trees.join(parts), space.features)
+    base = np.array([1e-9 - threshold])
+    return adapters.read(Ensemble(tuple(space.features), forest, base, (Output(np.ones(1)),)))
+
+
+def _split_counts(space: Space) -> np.ndarray:
+    """How often the problem's models split on each feature."""
+    counts = np.zeros(len(space.features))
+    for _, fitted in space.models:
+        own = fitted.ensemble.trees
+        features = space.columns(fitted)[own.feature[own.left >= 0]]
+        counts += np.bincount(features, minlength=len(counts))
+    return counts
+
+
+def _ghosts(
+    real: np.ndarray, low: np.ndarray, high: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Two copies of each row with some values redrawn: from other rows, and from the range."""
+    count, width = real.shape
+    borrowed = np.take_along_axis(real, random.integers(count, size=real.shape), axis=0)
+    uniform = random.uniform(low, high, real.shape)
+    is_whole = ~(real % 1 > 0).any(axis=0)
+    uniform[:, is_whole] = np.rint(uniform[:, is_whole])
+    is_redrawn = random.random((2 * count, width)) < random.uniform(0.1, 1, (2 * count, 1))
+    is_redrawn[np.arange(2 * count), random.integers(width, size=2 * count)] = True
+    return np.where(is_redrawn, np.vstack((borrowed, uniform)), np.vstack((real, real)))
+
+
+def _fences(features: np.ndarray, low: np.ndarray, high: np.ndarray, depth: float) -> trees.Trees:
+    """For each feature, a tree that subtracts `depth` outside the data's range."""
+    count = len(features)
+    cut = np.zeros((count, 5))
+    cut[:, 0], cut[:, 2] = np.nextafter(low[features], -np.inf), high[features]
+    return trees.assemble(
+        np.full(count, 5),
+        left=np.tile([1, -1, 3, -1, -1], count),
+        right=np.tile([2, -1, 4, -1, -1], count),
+        feature=features.repeat(5),
+        cut=cut.ravel(),
+        missing_left=np.tile([False, False, True, False, False], count),
+        value=np.tile([0, -depth, 0, 0, -depth], count),
+    )
+
+
+def _on_labels(forest: trees.Trees, features: list[Feature]) -> trees.Trees:
+    """Restate the splits on categories' codes as splits on their labels."""
+    sizes = np.array([len(feature.categories or ()) for feature in features])
+    nodes = np.flatnonzero((forest.left >= 0) & (sizes[forest.feature] > 0))
+    counts = sizes[forest.feature[nodes]]
+    split, code = trees.ragged(counts)
+    return trees.with_subsets(forest, nodes, counts, code <= forest.cut[nodes][split])

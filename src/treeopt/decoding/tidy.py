@@ -11,7 +11,10 @@ from treeopt.problem.structure import Points, Rows
 _NOISE = 1e-13  # relative to a row's terms: how far tidying may break it
 _BLOCK = 1 << 20  # entries of `data` read at a time
 _PARTNERS = 16
-_COARSE = 6  # significant digits
+_SHORT = 6  # significant digits
+# Steps to round to, for a range between 1 and 10 wide: 10, 5, 1 and 0.1.
+_COARSER = np.array([[1.0], [1.0], [0.0], [-1.0]])
+_HALVES = np.array([[1.0], [2.0], [1.0], [1.0]])
 
 
 def preferred_input(box: Box, cell: np.ndarray) -> Points:
@@ -47,11 +50,10 @@ def roundest(low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> np.ndarr
             stop = np.where(np.isinf(high), low + np.maximum(np.abs(low) / 8, 1.0), high)
             start, stop = np.fmax(start, -FLOAT32_MAX), np.fmin(stop, FLOAT32_MAX)
         middle = start / 2 + stop / 2
-        exponent = np.floor(np.log10(stop - start)) + [[1], [1], [0], [-1]]
-        halves = [[1], [2], [1], [1]]
+        exponent = np.floor(np.log10(stop - start)) + _COARSER
         candidates = np.empty((7, len(low)))
         candidates[0] = 0.0
-        candidates[1:5] = _multiples(middle * halves, exponent, np.rint) / halves
+        candidates[1:5] = _multiples(middle * _HALVES, exponent, np.rint) / _HALVES
         candidates[5], candidates[6] = middle.astype(np.float32), np.where(integer, start, middle)
         single = candidates.astype(np.float32)
         fits = (low <= candidates) & (candidates <= high) & (low <= single) & (single <= high)
@@ -201,7 +203,7 @@ def _multiples(value: np.ndarray, exponent: np.ndarray, way: np.ufunc) -> np.nda
 
 def _is_short(x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        rounded = _multiples(x, np.floor(np.log10(np.abs(x))) + 1 - _COARSE, np.rint)
+        rounded = _multiples(x, np.floor(np.log10(np.abs(x))) + 1 - _SHORT, np.rint)
     return (rounded == x) | np.isnan(rounded)
 
 

@@ -40,6 +40,7 @@ class _Tests(NamedTuple):
     missing_left: np.ndarray
     hole_low: np.ndarray  # inf for a test without a hole
     hole_high: np.ndarray
+    hole_left: np.ndarray
 
 
 class _Runs(NamedTuple):
@@ -54,7 +55,9 @@ class _Runs(NamedTuple):
 def partition(domain: Domain, sources: Sequence[Source], cuts: Sequence[Cuts]) -> Partition:
     """Cut the domain at the sources' thresholds and at `cuts`."""
     found = [_distinct_tests(source) for source in sources]
-    tests = _Tests(*_joined([tests for _, _, tests in found], (int, float, bool, float, float)))
+    tests = _Tests(
+        *_joined([tests for _, _, tests in found], (int, float, bool, float, float, bool))
+    )
     holed = np.flatnonzero(tests.hole_low < np.inf)
     holes = Cuts.around(tests.feature[holed], tests.hole_low[holed], tests.hole_high[holed])
     cuts = [Cuts(tests.feature, tests.cut), holes, *cuts]
@@ -130,13 +133,18 @@ def _distinct_tests(source: Source) -> tuple[np.ndarray, np.ndarray, _Tests]:
     key = trees.feature.take(nodes) * np.int64(len(distinct_cuts)) + rank
     if len(trees.holes):
         key = key * (len(trees.holes) + 1) + trees.hole.take(nodes) + 1
+        key = 2 * key + trees.hole_left.take(nodes)
     examples, node_test = _distinct(2 * key + trees.missing_left.take(nodes))
     examples = nodes[examples]
     holes = np.concatenate((trees.holes.reshape(-1, 2), [[np.inf, np.inf]]))
     low, high = holes.T.take(trees.hole[examples], axis=1)
     feature = source.columns[trees.feature[examples]]
-    tests = _Tests(feature, trees.cut[examples], trees.missing_left[examples], low, high)
-    return nodes, node_test, tests
+    cut, missing_left = trees.cut[examples], trees.missing_left[examples]
+    return (
+        nodes,
+        node_test,
+        _Tests(feature, cut, missing_left, low, high, trees.hole_left[examples]),
+    )
 
 
 def _cut(domain: Domain, cuts: Cuts) -> tuple[Cells, np.ndarray]:
@@ -181,7 +189,8 @@ def _numeric_splits(
         is_void = hole_first == hole_end
         hole_first[is_void] = hole_end[is_void] = numbers_end[feature[is_void]]
         key = key * len(key) + _distinct(hole_first * np.int64(len(keys) + 1) + hole_end)[1]
-    missing_left = tests.missing_left & (has_missing[feature] | (hole_first < hole_end))
+        key = 2 * key + (tests.hole_left & ~is_void)
+    missing_left = tests.missing_left & has_missing[feature]
     examples, test_split = _distinct(2 * key + missing_left)
     feature, end, missing_left = feature[examples], end[examples], missing_left[examples]
     first = cells.start[feature]
@@ -192,9 +201,8 @@ def _numeric_splits(
     # What goes left, in order: numbers below the hole, the hole, numbers above it, missing.
     hole_first, hole_end, last = hole_first[examples], hole_end[examples], numbers_end[feature]
     firsts = np.column_stack((first, hole_first, hole_end, last))
-    hole_end = np.where(missing_left, hole_end, hole_first)
-    missing_end = last + (missing_left & has_missing[feature])
-    ends = np.column_stack((np.minimum(end, hole_first), hole_end, end, missing_end))
+    hole_end = np.where(tests.hole_left[examples], hole_end, hole_first)
+    ends = np.column_stack((np.minimum(end, hole_first), hole_end, end, last + missing_left))
     return _merged_runs(feature, firsts, ends), test_split
 
 

@@ -10,7 +10,7 @@ from treeopt.errors import InputError
 from treeopt.problem.cells import Cuts, cell_features, locate, partition
 from treeopt.problem.domain import Domain, Limits, build_domain
 from treeopt.problem.forest import Nodes, gather, has_inputs, reach, restrict
-from treeopt.problem.forms import Departure, Form, Readout, Resolver, Test
+from treeopt.problem.formulas import Departure, Formula, Readout, Resolver, Test
 from treeopt.problem.source import Source
 from treeopt.problem.structure import Forest, Points, Problem
 
@@ -18,14 +18,14 @@ MAX_NODES = 50_000_000
 
 
 class Layout:
-    """The domain cut into cells, and the reachable trees, for every part of some forms.
+    """The domain cut into cells, and the reachable trees, for every part of some formulas.
 
-    Any form made of those parts can become a row; see `treeopt.problem.rows`.
+    Any formula made of those parts can become a row; see `treeopt.problem.rows`.
     """
 
-    def __init__(self, resolver: Resolver, forms: Sequence[Form], limits: Limits) -> None:
+    def __init__(self, resolver: Resolver, formulas: Sequence[Formula], limits: Limits) -> None:
         self.resolver, self.space, self.limits = resolver, resolver.space, limits
-        parts = list(dict.fromkeys(part for form in forms for part in form.flat_parts()))
+        parts = list(dict.fromkeys(part for formula in formulas for part in formula.flat_parts()))
         self.readouts = [part for part in parts if isinstance(part, Readout)]
         self.departures = [part for part in parts if isinstance(part, Departure)]
         # A value that the user's own row lacks may stay missing.

@@ -1,4 +1,4 @@
-"""Writing forms as the rows of a problem, through the models' links."""
+"""Writing formulas as the rows of a problem, through the models' links."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.errors import InputError
-from treeopt.problem.forms import Departure, Form, Readout, Requirement, Test
+from treeopt.problem.formulas import Departure, Formula, Readout, Requirement, Test
 from treeopt.problem.layout import Layout
 from treeopt.problem.spans import score_spans
 from treeopt.problem.structure import Rows, Softmax
@@ -27,9 +27,9 @@ class Dial:
     The level is what a row can hold: a signed sum of scores, or a signed log of a softmax.
     """
 
-    def __init__(self, layout: Layout, form: Form) -> None:
-        ((self.readout, self._coefficient),) = form.readouts.items()
-        self.form, self._layout = form, layout
+    def __init__(self, layout: Layout, formula: Formula) -> None:
+        ((self.readout, self._coefficient),) = formula.readouts.items()
+        self.formula, self._layout = formula, layout
         self._sign = math.copysign(1.0, self._coefficient)
         source, gauge = self.readout.source, self.readout.gauge
         self.softmax: Softmax | None = None
@@ -69,7 +69,7 @@ class Dial:
         if self._link is not None:
             with np.errstate(all="ignore"):
                 readout = self._link(readout)
-        return self._coefficient * readout + self.form.constant
+        return self._coefficient * readout + self.formula.constant
 
     def least_level(self, value: float) -> float:
         """The level below which the dial is under `value`: -inf if it never is, inf if always."""
@@ -84,15 +84,15 @@ class Dial:
 
 
 class Goal(NamedTuple):
-    """How row 0 stands for `sign * form`, the objective to be maximised.
+    """How row 0 stands for `sign * formula`, the objective to be maximised.
 
     Row 0 is the objective itself, or the level of its `dial`. For a product, row 0 is the linear
     factor, and the objective is `row 0 * dial + shift`.
     """
 
-    form: Form
+    formula: Formula
     sign: float
-    row: Form
+    row: Formula
     dial: Dial | None = None
     shift: float | None = None
 
@@ -107,9 +107,9 @@ class Goal(NamedTuple):
         return self.sign * float(value) + 0.0
 
 
-def state_goal(layout: Layout, form: Form, sign: float) -> Goal:
-    signed = form.times(sign)
-    if any(isinstance(part, tuple) for part in form.parts):
+def state_goal(layout: Layout, formula: Formula, sign: float) -> Goal:
+    signed = formula.times(sign)
+    if any(isinstance(part, tuple) for part in formula.parts):
         factor, other, shift = _factorise(signed)
         if len(other.parts) > 1:
             _check_linear(other)
@@ -117,11 +117,11 @@ def state_goal(layout: Layout, form: Form, sign: float) -> Goal:
                 "A product with a sum of predictions cannot be solved exactly. "
                 "Fit one model to that sum, and multiply by its prediction."
             )
-        return Goal(form, sign, factor, Dial(layout, other), shift)
-    if _is_one_readout(form):
-        return Goal(form, sign, Form({}), Dial(layout, signed))
-    _check_linear(form)
-    return Goal(form, sign, signed)
+        return Goal(formula, sign, factor, Dial(layout, other), shift)
+    if _is_one_readout(formula):
+        return Goal(formula, sign, Formula({}), Dial(layout, signed))
+    _check_linear(formula)
+    return Goal(formula, sign, signed)
 
 
 def build_rows(layout: Layout, goal: Goal, requirements: Sequence[Requirement]) -> Rows:
@@ -141,26 +141,26 @@ def build_rows(layout: Layout, goal: Goal, requirements: Sequence[Requirement]) 
     _write_linear(layout, rows, 0, goal.row)
     if goal.dial is not None and not goal.is_product:
         rows = write_level(rows, 0, goal.dial)
-    for row, (constraint, form, strict) in enumerate(requirements, 1):
-        if any(isinstance(part, tuple) for part in form.parts):
+    for row, (constraint, formula, strict) in enumerate(requirements, 1):
+        if any(isinstance(part, tuple) for part in formula.parts):
             raise InputError(
                 f"The constraint {constraint} holds a product, which is solved exactly only as "
                 "the objective. Limit its two factors separately."
             )
-        if not _is_one_readout(form):
-            _check_linear(form)
-            _write_linear(layout, rows, row, form)
-            for readout, coefficient in form.readouts.items():
-                rounding = Dial(layout, Form({readout: 1.0})).rounding
+        if not _is_one_readout(formula):
+            _check_linear(formula)
+            _write_linear(layout, rows, row, formula)
+            for readout, coefficient in formula.readouts.items():
+                rounding = Dial(layout, Formula({readout: 1.0})).rounding
                 rows.constant[row] += abs(coefficient) * rounding
             continue
-        dial = Dial(layout, form)
+        dial = Dial(layout, formula)
         if strict:
             level = dial.least_level(_STRICT_MARGIN)
         else:
-            size = abs(form.constant) or 1.0 * (dial.readout.rival is not None)
+            size = abs(formula.constant) or 1.0 * (dial.readout.rival is not None)
             level = dial.least_level(-size * (_SUM_ROUNDING if dial.is_linear else LINK_ROUNDING))
-            level = _loosened(dial, level, form)
+            level = _loosened(dial, level, formula)
         if math.isfinite(level):
             rows = write_level(rows, row, dial)
         rows.constant[row] = -level if math.isfinite(level) else -math.copysign(1.0, level)
@@ -174,20 +174,20 @@ def write_level(rows: Rows, row: int, dial: Dial) -> Rows:
     return rows._replace(softmax=(*rows.softmax, dial.softmax._replace(row=row)))
 
 
-def _loosened(dial: Dial, level: float, form: Form) -> float:
+def _loosened(dial: Dial, level: float, formula: Formula) -> float:
     low, high = dial.span
     rounding = dial.rounding + _SUM_ROUNDING * max(abs(low), abs(high))
-    if level == math.inf and dial(high + rounding) >= -LINK_ROUNDING * abs(form.constant):
+    if level == math.inf and dial(high + rounding) >= -LINK_ROUNDING * abs(formula.constant):
         level = high  # the model's own rounding may just carry its best leaves to the limit
     return level - rounding
 
 
-def _is_one_readout(form: Form) -> bool:
-    return len(form.parts) == 1 and isinstance(next(iter(form.parts)), Readout)
+def _is_one_readout(formula: Formula) -> bool:
+    return len(formula.parts) == 1 and isinstance(next(iter(formula.parts)), Readout)
 
 
-def _check_linear(form: Form) -> None:
-    for readout in form.readouts:
+def _check_linear(formula: Formula) -> None:
+    for readout in formula.readouts:
         if readout.gauge.link is not None or readout.gauge.softmax is not None:
             raise InputError(
                 "A prediction that passes through a link (a probability, or the exp of a Poisson "
@@ -197,11 +197,11 @@ def _check_linear(form: Form) -> None:
             )
 
 
-def _write_linear(layout: Layout, rows: Rows, row: int, form: Form) -> None:
+def _write_linear(layout: Layout, rows: Rows, row: int, formula: Formula) -> None:
     cells, feature = layout.cells, layout.cell_feature
-    rows.constant[row] = form.constant
+    rows.constant[row] = formula.constant
     slopes = np.zeros(len(cells.integer))
-    for part, coefficient in form.parts.items():
+    for part, coefficient in formula.parts.items():
         if isinstance(part, int):
             slopes[part] = coefficient
         elif isinstance(part, Readout):
@@ -222,24 +222,24 @@ def _write_linear(layout: Layout, rows: Rows, row: int, form: Form) -> None:
         rows.slope[row] += np.where(np.isnan(cells.low), 0.0, slopes[feature])
 
 
-def _factorise(form: Form) -> tuple[Form, Form, float]:
-    """Write a form with products as `linear factor * sum of readouts + shift`."""
-    products = {part: c for part, c in form.parts.items() if isinstance(part, tuple)}
+def _factorise(formula: Formula) -> tuple[Formula, Formula, float]:
+    """Write a formula with products as `linear factor * sum of readouts + shift`."""
+    products = {part: c for part, c in formula.parts.items() if isinstance(part, tuple)}
     (pivot, readout), scale = next(iter(products.items()))
-    factor = Form(
+    factor = Formula(
         {part: c for (part, other), c in products.items() if other == readout},
-        form.parts.get(readout, 0.0),
+        formula.parts.get(readout, 0.0),
     )
-    other = Form(
+    other = Formula(
         {other: c / scale for (part, other), c in products.items() if part == pivot},
-        form.parts.get(pivot, 0.0) / scale,
+        formula.parts.get(pivot, 0.0) / scale,
     )
     expanded: dict[object, float] = {}
     for part, a in factor.parts.items():
         expanded |= {(part, second): a * b for second, b in other.parts.items()}
         expanded[part] = a * other.constant
     expanded |= {second: factor.constant * b for second, b in other.parts.items()}
-    given: dict[object, float] = dict(form.parts.items())
+    given: dict[object, float] = dict(formula.parts.items())
     for key in {*expanded, *given}:
         if not math.isclose(expanded.get(key, 0.0), given.get(key, 0.0), rel_tol=1e-12):
             raise InputError(
@@ -247,4 +247,4 @@ def _factorise(form: Form) -> tuple[Form, Form, float]:
                 "expression of features times one prediction, plus a constant, as in "
                 "(feature('price') - 2) * prediction(demand) - 100. Put other terms in constraints."
             )
-    return factor, other, form.constant - factor.constant * other.constant
+    return factor, other, formula.constant - factor.constant * other.constant

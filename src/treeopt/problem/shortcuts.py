@@ -6,37 +6,39 @@ import numpy as np
 
 from treeopt.errors import InputError
 from treeopt.problem.forest import has_inputs, restrict
-from treeopt.problem.forms import Form, Test
+from treeopt.problem.formulas import Formula, Test
 from treeopt.problem.layout import Layout
 from treeopt.problem.structure import Problem
 
 
-def is_bound(form: Form) -> bool:
-    """Whether `form >= 0` says something about one feature's value or label alone."""
-    return len(form.parts) == 1 and isinstance(next(iter(form.parts)), int | Test)
+def is_bound(formula: Formula) -> bool:
+    """Whether `formula >= 0` says something about one feature's value or label alone."""
+    return len(formula.parts) == 1 and isinstance(next(iter(formula.parts)), int | Test)
 
 
 def apply_as_bounds(
-    layout: Layout, problem: Problem, bounds: Sequence[Form], others: Sequence[Form]
+    layout: Layout, problem: Problem, bounds: Sequence[Formula], others: Sequence[Formula]
 ) -> Problem | None:
     """The problem where each of `bounds` is at least 0; None if no input is left.
 
     A feature whose value enters arithmetic, there or in `others`, cannot be missing.
     """
     cells = problem.cells
-    numbers = [p for form in (*bounds, *others) for p in form.flat_parts() if isinstance(p, int)]
+    numbers = [
+        p for formula in (*bounds, *others) for p in formula.flat_parts() if isinstance(p, int)
+    ]
     if not bounds and not numbers:
         return problem
     low, high = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
     allowed = problem.allowed.copy()
-    for form in bounds:
-        ((part, coefficient),) = form.parts.items()
+    for formula in bounds:
+        ((part, coefficient),) = formula.parts.items()
         if isinstance(part, Test):
             own = slice(*cells.start[part.feature : part.feature + 2])
-            allowed[own] &= coefficient * part.holds(cells.low[own]) + form.constant >= 0
+            allowed[own] &= coefficient * part.holds(cells.low[own]) + formula.constant >= 0
             continue
         assert isinstance(part, int)
-        end = -form.constant / coefficient
+        end = -formula.constant / coefficient
         if abs(coefficient) != 1:
             end = float(f"{end:.15g}")  # so that 0.1 * x <= 0.3 admits x = 3
         if coefficient > 0:

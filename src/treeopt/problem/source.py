@@ -36,8 +36,7 @@ class Source:
     def split_nodes(self, categorical: bool) -> np.ndarray:
         """The nodes with a split of one kind."""
         trees = self.trees
-        is_known = trees.feature.view(np.uint32) < len(self.columns)  # unused nodes may hold junk
-        return np.flatnonzero((trees.left >= 0) & ((trees.subset >= 0) == categorical) & is_known)
+        return np.flatnonzero((trees.left >= 0) & ((trees.subset >= 0) == categorical))
 
     def recode(self, column: int, values: np.ndarray) -> np.ndarray:
         """The problem's encoded values for a column, in the model's own codes."""

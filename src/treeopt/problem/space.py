@@ -1,5 +1,6 @@
 """The features of a problem: the columns of all its models, matched by name."""
 
+import copy
 import difflib
 import math
 import re
@@ -57,6 +58,13 @@ class Space:
         if not self.features:
             raise InputError("The problem has no features: give a model or an expression of some.")
         self.names = tuple(self._positions)
+
+    def with_table(self, table: Columns) -> "Space":
+        """The same features, with other rows as their data."""
+        other = copy.copy(self)
+        other.table, other.width = table, len(self.features)
+        vars(other).pop("extent", None)
+        return other
 
     def find(self, key: Any) -> int | None:
         """The index of the feature with this name or index, if there is one."""
@@ -182,7 +190,7 @@ class Space:
                     self._add(feature)
                     continue
             self.features[index] = _common(self.features[index], feature)
-        self.__dict__.pop("_spellings", None)
+        vars(self).pop("_spellings", None)
 
 
 def as_number(value: Any, name: Hashable) -> float:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt import adapters
-from treeopt.adapters import Fitted
 from treeopt.ensemble import Output
 from treeopt.errors import InputError
 from treeopt.expressions import Comparison, Constraint, Decision, Expression, Near
@@ -17,6 +16,7 @@ from treeopt.problem.source import Source
 from treeopt.problem.space import Space
 from treeopt.table import Table, read_table
 from treeopt.terms import Deviation, Input, Member, Nearness, Prediction, Product, Term
+from treeopt.typicality import fit_typicality
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ Separable = int | Test | Departure  # an int is that feature's value
 Part = Separable | Readout | tuple[Separable, Readout]  # a tuple is a product
 
 
-class Form(NamedTuple):
+class Formula(NamedTuple):
     """A constant plus a weighted sum of parts."""
 
     parts: dict[Part, float]
     constant: float = 0.0
 
-    def times(self, factor: float) -> "Form":
-        return Form({part: c * factor for part, c in self.parts.items()}, self.constant * factor)
+    def times(self, factor: float) -> "Formula":
+        return Formula({part: c * factor for part, c in self.parts.items()}, self.constant * factor)
 
     @property
     def readouts(self) -> dict[Readout, float]:
@@ -84,10 +84,10 @@ class Form(NamedTuple):
 
 
 class Requirement(NamedTuple):
-    """That a form is at least 0, or above 0 if `strict`."""
+    """That a formula is at least 0, or above 0 if `strict`."""
 
     constraint: Constraint
-    form: Form
+    formula: Formula
     strict: bool = False
 
 
@@ -98,12 +98,12 @@ class Probe:
         self._x = x
         self._outputs: dict[Source, np.ndarray] = {}
 
-    def value(self, form: Form) -> float:
-        return self.measure(form)[0]
+    def value(self, formula: Formula) -> float:
+        return self.measure(formula)[0]
 
-    def measure(self, form: Form) -> tuple[float, float]:
-        """The form's value, and the size of the largest number in that sum."""
-        addends = [form.constant, *(c * self.part(part) for part, c in form.parts.items())]
+    def measure(self, formula: Formula) -> tuple[float, float]:
+        """The formula's value, and the size of the largest number in that sum."""
+        addends = [formula.constant, *(c * self.part(part) for part, c in formula.parts.items())]
         return float(sum(addends)), max(map(abs, addends))
 
     def part(self, part: Part) -> float:
@@ -145,7 +145,7 @@ def read_space(
 
 
 class Resolver:
-    """Turns expressions into forms over a space, collecting the sources that they read."""
+    """Turns expressions into formulas over a space, collecting the sources that they read."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
@@ -153,12 +153,12 @@ class Resolver:
         self._sources: dict[Any, Source] = {}
         self._parts: dict[Term, Part] = {}
 
-    def form(self, expression: Expression) -> Form:
+    def formula(self, expression: Expression) -> Formula:
         parts: dict[Part, float] = {}
         for term, coefficient in expression.terms.items():
             part = self._part(term)
             parts[part] = parts.get(part, 0.0) + coefficient
-        return Form({part: c for part, c in parts.items() if c}, expression.constant)
+        return Formula({part: c for part, c in parts.items() if c}, expression.constant)
 
     def requirements(self, constraint: Constraint) -> list[Requirement]:
         if isinstance(constraint, Near):
@@ -167,11 +167,11 @@ class Resolver:
             return self._decision(constraint)
         assert isinstance(constraint, Comparison)
         signs = {">=": (1.0,), "<=": (-1.0,), "==": (1.0, -1.0)}[constraint.relation]
-        form = self._label_test(constraint)
-        if form is not None:
-            return [Requirement(constraint, form)]
-        form = self.form(constraint.left - constraint.right)
-        return [Requirement(constraint, form.times(sign)) for sign in signs]
+        formula = self._label_test(constraint)
+        if formula is not None:
+            return [Requirement(constraint, formula)]
+        formula = self.formula(constraint.left - constraint.right)
+        return [Requirement(constraint, formula.times(sign)) for sign in signs]
 
     def source(self, model: Any, fixed: Sequence[tuple[Any, Any]] = ()) -> Source:
         pinned = {}
@@ -211,14 +211,14 @@ class Resolver:
             )
         return index
 
-    def _label_test(self, comparison: Comparison) -> Form | None:
+    def _label_test(self, comparison: Comparison) -> Formula | None:
         """`feature(name) == 2` on a category whose labels are numbers."""
         name = getattr(comparison.left, "name", None)
         if name is None or comparison.relation != "==" or comparison.right.terms:
             return None
         if self.space.features[self.space.index(name)].categories is None:
             return None
-        return Form({self._part(Member(name, (comparison.right.constant,))): 1.0}, -1.0)
+        return Formula({self._part(Member(name, (comparison.right.constant,))): 1.0}, -1.0)
 
     def _decision(self, decision: Decision) -> list[Requirement]:
         term = decision.prediction
@@ -230,18 +230,20 @@ class Resolver:
             )
         own = self._part(term)
         return [
-            Requirement(decision, Form({Readout(own.source, own.output, k): 1.0}), k < own.output)
+            Requirement(
+                decision, Formula({Readout(own.source, own.output, k): 1.0}), k < own.output
+            )
             for k in range(len(ensemble.decision))
             if k != own.output
         ]
 
-    def _nearness(self, nearness: Nearness) -> Form:
-        from treeopt.typicality import fit_typicality
-
+    def _nearness(self, nearness: Nearness) -> Formula:
         if nearness not in self._sources:
-            fitted: Fitted = fit_typicality(self.space, nearness.data, nearness.strictness)
-            self._sources[nearness] = Source(self.space, fitted, {})
-        return Form({Readout(self._sources[nearness], 0): 1.0})
+            key = tuple(self.space.features)
+            if key not in nearness.fits:
+                nearness.fits[key] = fit_typicality(self.space, nearness.data, nearness.strictness)
+            self._sources[nearness] = Source(self.space, nearness.fits[key], {})
+        return Formula({Readout(self._sources[nearness], 0): 1.0})
 
 
 def _departure(space: Space, term: Deviation) -> Departure:
