@@ -15,15 +15,24 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and cache it on disk."""
+    return _cached(function, _OPTIONS)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A kernel that counts no references, and so can neither allocate nor return an array."""
+    return _cached(function, _OPTIONS | {"_nrt": False})
+
+
+def _cached(function: Function, options: dict[str, Any]) -> Function:
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no writable cache folder.
-        return numba.njit(**_OPTIONS)(function)
+        return numba.njit(**options)(function)
 
 
 def subkernel(function: Function) -> Function:
-    """Compile a function that only kernels call. Calling it from Python crashes."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    """A lean function that only kernels call. Calling it from Python crashes."""
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
 class _CompileWatch(event.Listener):

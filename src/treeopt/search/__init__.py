@@ -1,0 +1,50 @@
+"""The compiled search: treeopt's default solver."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import ClassVar
+
+from treeopt.errors import InputError
+from treeopt.problem.structure import Points, Problem
+from treeopt.search.engine import Engine
+from treeopt.solving import Outcome, Run
+
+_WARM_START_NODES = 5
+
+
+@dataclass(frozen=True)
+class Search:
+    """The compiled branch and bound, which needs no licence.
+
+    Parameters
+    ----------
+    node_limit : int, optional
+        Stop after this many nodes, with status ``"node_limit"``. Unlike a time limit, it gives
+        the same result on every run with ``threads=1``.
+    memory_limit : float, default=2e9
+        Bytes that the search may hold. Near the limit it stores nodes more compactly and goes
+        depth first. It stops, with status ``"memory_limit"``, only if that is not enough.
+    """
+
+    node_limit: int | None = None
+    memory_limit: float = 2e9
+    name: ClassVar[str] = "search"
+
+    def __post_init__(self) -> None:
+        node_limit = 0 if self.node_limit is None else self.node_limit
+        for name, limit in ("node_limit", node_limit), ("memory_limit", self.memory_limit):
+            if not isinstance(limit, Real) or not float(limit) >= 0:
+                raise InputError(f"{name} must be a number of at least 0, not {limit!r}.")
+
+    def solve(self, problem: Problem, run: Run) -> Outcome:
+        node_limit = math.inf if self.node_limit is None else self.node_limit
+        return Engine(problem, run, node_limit, self.memory_limit).solve()
+
+
+def warm_start(problem: Problem, run: Run) -> Points | None:
+    """A good input for another solver to start from, if a few nodes find one."""
+    outcome = Search(_WARM_START_NODES).solve(problem, Run(run.clock, cutoff=run.cutoff, known=run.known))
+    if outcome.status == "interrupted":
+        raise KeyboardInterrupt
+    return outcome.point

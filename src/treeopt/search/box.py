@@ -1,0 +1,32 @@
+"""The last resort for a box in which the search's own linear program is not accurate enough."""
+
+import numpy as np
+
+from treeopt.search.logits import exact_rows
+from treeopt.search.node import ORIGIN, Node
+from treeopt.search.workspace import Workspace
+
+
+def best_in_box(space: Workspace, node: Node, ends: np.ndarray) -> np.ndarray:
+    """The best input of a node with no trees and one slot per axis; NaN if there is none."""
+    from scipy.optimize import linprog
+
+    if len(ends) == 0:
+        return ends[:, 0]
+    constant = exact_rows(space.standard, node.decided)[0]
+    slope, offset = space.slot_terms[node.slot_origin, : len(constant)].T
+    constant += offset.sum(axis=1)
+    size = np.abs(slope).max(axis=1, initial=1e-300)
+    size[~slope.any(axis=1)] = 1.0
+    result = linprog(
+        -slope[0] / size[0],
+        -(slope / size[:, None])[1:],
+        (constant / size)[1:],
+        bounds=ends,
+        integrality=space.standard.problem.cells.integer[node.axes[:-1, ORIGIN]],
+        options={"primal_feasibility_tolerance": 1e-10, "mip_rel_gap": 0.0},
+    )
+    if not result.success:
+        return np.full(len(ends), np.nan)
+    whole = space.standard.problem.cells.integer[node.axes[:-1, ORIGIN]]
+    return np.clip(np.where(whole, np.rint(result.x), result.x), *ends.T)

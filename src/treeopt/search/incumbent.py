@@ -1,0 +1,96 @@
+"""The best input found so far, shared by all threads."""
+
+import threading
+
+import numpy as np
+
+from treeopt.problem.structure import Points
+from treeopt.search.axes import Axes
+from treeopt.search.climb import Terrain, climb
+from treeopt.search.logits import exact_rows, tangent_rows
+from treeopt.search.standard import Standard
+
+# A bound within this share of the incumbent counts as a tie. Values are measured from the cheap
+# bound, and the rounding of our sums is over a hundred times smaller.
+_TIE = 1e-11
+# The rounding of a row, and the most by which a point may miss it, as shares of its parts' size.
+ROUNDING = 1e-14
+_FEASIBILITY = 1e-12
+
+
+class Incumbent:
+    """Values are in the standard problem's units. Only a bound above `target` is worth a search."""
+
+    def __init__(self, standard: Standard, axes: Axes, cutoff: float) -> None:
+        self.point: Points | None = None
+        self.value = -np.inf
+        self.target = standard.floor
+        self.improvements = 0
+        self._standard, self._axes, self._lock = standard, axes, threading.Lock()
+        problem = standard.problem
+        self._terrain = Terrain(
+            *problem[:4], standard.has_terms, *problem.rows[:4], ROUNDING * standard.magnitude
+        )
+        self._is_bare, self._sloped = standard.is_bare, problem.rows.slope.any(axis=0)
+        self._step = _least_step(standard)
+        self._cutoff = cutoff
+        self._raise_target(cutoff, 0.0)
+
+    def offer_slots(self, slots: np.ndarray, passes: int, x: np.ndarray | None = None) -> float:
+        """Offer the point with these root slots, one per axis."""
+        cell = self._axes.cell[slots[: len(self._standard.has_terms)]]
+        return self.offer(Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes)
+
+    def offer(self, point: Points, passes: int) -> float:
+        """Improve the point in place, keep it if it is the best, and return its value.
+
+        The value of an infeasible point is -inf.
+        """
+        standard, terrain = self._standard, self._terrain
+        scores = np.empty(terrain.weights.shape[1])
+        if not self._is_bare:
+            cells, sloped = terrain.cells, self._sloped[point.cell]
+            x = np.where(cells.integer, np.rint(point.x), point.x)
+            point.x[:] = np.where(sloped, x.clip(cells.low[point.cell], cells.high[point.cell]), 0.0)
+        if standard.logits and passes:
+            climb(terrain, point.cell, point.x, 0, scores)
+            self.offer(Points(point.cell.copy(), point.x.copy()), 0)
+            constant, weights = tangent_rows(standard, scores)
+            terrain = terrain._replace(constant=constant, weights=weights)
+        climb(terrain, point.cell, point.x, passes, scores)
+        value = float(terrain.weights[0] @ scores) if self._is_bare else self._check(point, scores)
+        if value > max(self.value, self._cutoff):
+            with self._lock:
+                if value > self.value:
+                    self.point, self.value = point, value
+                    self.improvements += 1
+                    self._raise_target(value, self._step)
+        return value
+
+    def _check(self, point: Points, scores: np.ndarray) -> float:
+        rows = self._standard.problem.rows
+        terms = rows.slope[:, point.cell] * point.x + rows.offset[:, point.cell]
+        values, size = exact_rows(self._standard, scores)
+        values += terms.sum(axis=1)
+        size += np.abs(terms).sum(axis=1)
+        return float(values[0]) if (values >= -_FEASIBILITY * size)[1:].all() else -np.inf
+
+    def _raise_target(self, value: float, step: float) -> None:
+        if value > -np.inf:
+            tie = _TIE * (abs(value) if self._is_bare else self._standard.magnitude[0])
+            self.target = max(self.target, value + max(tie, step) if value < np.inf else value)
+
+
+def _least_step(standard: Standard) -> float:
+    """Just under the least possible gain if the objective moves on a grid, as counts do."""
+    forest, rows = standard.problem.forest, standard.problem.rows
+    if rows.slope[0].any() or any(logit.row == 0 for logit in standard.logits):
+        return 0.0
+    leaves = forest.value * np.repeat(rows.weights[0, forest.score], np.diff(forest.root))
+    sizes = np.abs(np.append(leaves, rows.offset[0]))
+    step = sizes.min(where=sizes > 0, initial=np.inf)
+    for values in (sizes[:64], sizes):  # The short list rules out most models.
+        multiples = values / step
+        if not 0 <= multiples.max() < 1e6 or np.abs(multiples - np.rint(multiples)).max() > 1e-9:
+            return 0.0
+    return float(0.99 * step) if step < np.inf else 0.0

@@ -1,0 +1,118 @@
+"""Branches that are bounded by sweeps."""
+
+import copy
+from typing import Self
+
+import numpy as np
+
+from treeopt.search.frontier import Branch
+from treeopt.search.node import DEAD, ORIGIN, SLOT, Node, shrink
+from treeopt.search.sweeps import Swept, cull_leaves, find_dispute, new_swept, sweep
+from treeopt.search.tune import O
+from treeopt.search.workspace import Workspace
+
+_STALL = 0.05  # Branch once a sweep closes less than this share of the room.
+_SHRINK_BELOW = 0.6  # the share of a node's leaves that is left
+_PAUSE_WORK = 50_000.0
+
+
+class SweepBranch:
+    """The inputs of a node that lie in the slots marked `alive`, for a bare sum of trees."""
+
+    def __init__(self, space: Workspace, node: Node, alive: np.ndarray, bound: float) -> None:
+        self.space, self.node, self.alive, self.bound = space, node, alive, bound
+        self.nbytes = node.nbytes // 2  # Two siblings share the node.
+        self._weight = space.standard.problem.rows.weights[0]  # of each score in a sweep
+        self._dual = np.inf  # the bound that the node's own multipliers give
+        self._branched: tuple[int, float] | None = None  # root axis, disputed share of the room
+        self._work = 0.0
+
+    def expand(self) -> tuple[list[Branch], float]:
+        state = copy.copy(self)
+        children = state._search()
+        target = self.space.incumbent.target
+        if self._branched and self.bound > target:
+            axis, disputed = self._branched
+            after = max(state.bound if children else DEAD, target)
+            self.space.gained[axis] += (self.bound - after) / (self.bound - target)
+            self.space.disputed[axis] += disputed
+        return children, state._work
+
+    def _search(self) -> list[Branch]:
+        self._branched, self._work, stalled, sweeps = None, 0.0, False, 0
+        while not stalled:
+            self._work += 15 + 0.007 * len(self.node.multiplier)
+            node = shrink(self.node, self.alive, self.space.pinned)
+            if node is None:
+                return []
+            swept = new_swept(node)
+            self.node, self.alive, self.nbytes = node, swept.alive, node.nbytes // 2
+            self._enter()
+            if len(node.value) == 0:
+                return self._settle(swept)
+            left = len(node.value)
+            while not stalled and left > O.reshrink * len(node.value):
+                self._work += 5 + 0.007 * len(node.multiplier)
+                before, sweeps = self.bound, sweeps + 1
+                left = self._tighten(swept)
+                room = self.bound - self.space.incumbent.target
+                if room <= 0:
+                    return []
+                if self._work > _PAUSE_WORK and before - self.bound >= O.stall * room:
+                    return [self]
+                stalled = sweeps > 1 and before - self.bound < O.stall * room
+        return self._split(swept, room) or [self]
+
+    def _enter(self) -> None:
+        """Prepare for sweeps over a node that has just been shrunk."""
+
+    def _tighten(self, swept: Swept) -> int:
+        """Sweep once, lower the bound, and return the number of leaves that are left."""
+        target = self.space.incumbent.target
+        room = self._dual - target
+        self._dual = sweep(self.node, swept, self._weight, self.space.no_terms, 0.0, room)
+        self.bound = min(self.bound, self._dual)
+        if self.bound <= target:
+            return 0
+        return cull_leaves(self.node, swept.top, self._weight, self._dual - target)
+
+    def _settle(self, swept: Swept) -> list[Branch]:
+        """Finish a node in which every tree is down to one leaf."""
+        if self._weight @ self.node.decided > self.space.incumbent.value:
+            self.space.incumbent.offer_slots(self.node.point, 5)
+        return []
+
+    def _find_dispute(self, swept: Swept, room: float) -> np.ndarray:
+        dispute, slots = np.full(len(self.alive), 1e-9 * room), self.node.point.copy()
+        find_dispute(self.node, swept, self._weight, room, dispute, slots)
+        self.space.climb_now_and_then(self._work, slots, None)
+        return dispute
+
+    def _split(self, swept: Swept, room: float) -> list[Branch]:
+        return self._split_at(self._find_dispute(swept, room), swept.loss, room)
+
+    def _split_at(self, dispute: np.ndarray, loss: np.ndarray, room: float) -> list[Branch]:
+        """Split at the most disputed threshold, scaled by what its axis has gained before."""
+        space, starts, origins = self.space, self.node.axes[:, SLOT], self.node.axes[:-1, ORIGIN]
+        dispute[starts[:-1]] = 0.0
+        merit = np.maximum.reduceat(dispute, starts[:-1])
+        most = merit.max(initial=0.0)
+        if most == 0:
+            return []
+        prior, usual = most / room, space.gained.sum() / space.disputed.sum()
+        rate = (space.gained[origins] + usual * prior) / (space.disputed[origins] + prior)
+        if O.rule:
+            merit = np.sqrt(merit * np.add.reduceat(dispute, starts[:-1]))
+        axis = (merit * rate ** O.pc).argmax()
+        first, end = starts[axis : axis + 2]
+        slot = first + dispute[first:end].argmax()
+        lower, upper = self._child(slot, end), self._child(first, slot)
+        lower._branched = upper._branched = origins[axis], merit[axis] / room
+        return [lower, upper] if loss[first:slot].min() <= loss[slot:end].min() else [upper, lower]
+
+    def _child(self, first: int, end: int) -> Self:
+        """This branch without some slots."""
+        child = copy.copy(self)
+        child.alive = self.alive.copy()
+        child.alive[first:end] = False
+        return child

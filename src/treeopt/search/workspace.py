@@ -1,0 +1,55 @@
+"""What all branches of one solve share."""
+
+from functools import cached_property
+
+import numpy as np
+
+from treeopt.problem.structure import Problem
+from treeopt.search.axes import make_axes
+from treeopt.search.incumbent import Incumbent
+from treeopt.search.logits import rival_rows
+from treeopt.search.standard import standardise
+from treeopt.search.tune import O
+
+_CLIMB_SHARE = 0.1  # of the work, for local search from the nodes' best slots
+_CLIMB_PASSES = 5
+
+
+class Workspace:
+    def __init__(self, problem: Problem, cutoff: float) -> None:
+        self.standard = standard = standardise(problem)
+        self.axes = axes = make_axes(standard.problem)
+        self.incumbent = Incumbent(standard, axes, standard.from_original(cutoff))
+        self.pinned = np.zeros(len(axes.start) - 1, np.bool_)  # the axes that have terms
+        self.pinned[: len(standard.has_terms)] = standard.has_terms
+        self.no_terms = np.zeros(len(axes.cell))
+        # Pseudo-costs: per root axis, the shares of the room that were gained and were disputed.
+        self.gained, self.disputed = np.full((2, len(self.pinned)), 1e-9)
+        self._climb_credit = 0.0
+
+    def climb_now_and_then(self, work: float, slots: np.ndarray, x: np.ndarray | None) -> None:
+        self._climb_credit += O.climb * work
+        if self._climb_credit >= 0:
+            self._climb_credit -= len(self.standard.problem.forest.score)
+            self.incumbent.offer_slots(slots, _CLIMB_PASSES, x)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The rows' weights on the scores, followed by those of the logits' rival rows."""
+        return np.vstack([self.standard.problem.rows.weights, *rival_rows(self.standard)])
+
+    @cached_property
+    def slot_ends(self) -> np.ndarray:
+        """Each root slot's least and greatest input; 0 where that is no finite number."""
+        cells = self.standard.problem.cells
+        ends = np.stack([cells.low, cells.high], axis=1)[self.axes.cell]
+        ends[~np.isfinite(ends).all(axis=1) | (self.axes.cell < 0)] = 0.0
+        return ends
+
+    @cached_property
+    def slot_terms(self) -> np.ndarray:
+        """Slope and offset for each root slot and each row of `weights`."""
+        rows, cell = self.standard.problem.rows, self.axes.cell[self.axes.cell >= 0]
+        terms = np.zeros((len(self.axes.cell), len(self.weights), 2))
+        terms[: len(cell), : len(rows.constant)] = np.stack([rows.slope.T, rows.offset.T], 2)[cell]
+        return terms
