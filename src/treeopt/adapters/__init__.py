@@ -1,7 +1,7 @@
 """Readers that turn each library's fitted models into an `Ensemble`."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,15 +33,22 @@ def read(model: Any, data: Any = None, *, quick: bool = True) -> Fitted:
     else:
         reading = read_model(model, table)
     ensemble = reading.ensemble if table is None else _spelled_as(table, reading.ensemble)
-
-    def predict(encoded: np.ndarray) -> np.ndarray:
-        if reading.predict_encoded is None or not quick:
-            predicted = reading.predict(ensemble.to_input(encoded))
-        else:
-            predicted = reading.predict_encoded(encoded)
-        return np.asarray(predicted, np.float64).reshape(len(encoded), len(ensemble.outputs))
-
+    predict = _Predictor(ensemble, reading.predict, reading.predict_encoded if quick else None)
     return Fitted(ensemble, ensemble.to_input, predict, reading.rounding)
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    ensemble: Ensemble
+    public: Callable[[Any], Any]
+    quick: Callable[[np.ndarray], Any] | None = None
+
+    def __call__(self, encoded: np.ndarray) -> np.ndarray:
+        rows = self.quick(encoded) if self.quick else self.public(self.ensemble.to_input(encoded))
+        return np.asarray(rows, np.float64).reshape(len(encoded), len(self.ensemble.outputs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Predictor, (self.ensemble, self.public)  # the quick route is a closure
 
 
 def _spelled_as(table: Table, ensemble: Ensemble) -> Ensemble:

@@ -1,6 +1,8 @@
 """Reading scikit-learn's single trees and the forests of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,14 @@ def read_forest(model: Any, table: Table | None) -> Reading:
     return _read_average(model, model.estimators_)
 
 
+def read_optimal_tree(model: Any, table: Table | None) -> Reading:
+    """treeopt's own classifier has a scikit-learn tree, but compares float64 and refuses NaN."""
+    ensemble, rounding, *_ = read_tree(model, table)
+    trees = ensemble.trees._replace(cut=np.array(model.tree_.threshold))
+    features = tuple(Feature(feature.name, accepts_missing=False) for feature in ensemble.features)
+    return Reading(replace(ensemble, features=features, trees=trees), rounding, model.predict_proba)
+
+
 def _read_average(model: Any, members: Sequence[Any]) -> Reading:
     structures = [member.tree_ for member in members]
     head, columns = _read_head(model)
@@ -53,11 +63,12 @@ def _read_average(model: Any, members: Sequence[Any]) -> Reading:
         total = sum(structure.predict(rows) for structure in structures)
         return total.reshape(len(rows), -1)[:, columns] / len(members)
 
-    def predict(rows: Any) -> np.ndarray:
-        predicted = public_method(model)(rows)
-        return np.hstack(predicted) if isinstance(predicted, list) else predicted
+    return Reading(ensemble, sum_rounding(trees, base), partial(_predict, model), predict_encoded)
 
-    return Reading(ensemble, sum_rounding(trees, base), predict, predict_encoded)
+
+def _predict(model: Any, rows: Any) -> np.ndarray:
+    predicted = public_method(model)(rows)
+    return np.hstack(predicted) if isinstance(predicted, list) else predicted
 
 
 def _read_head(model: Any) -> tuple[Head, Any]:

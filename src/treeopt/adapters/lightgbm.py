@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from treeopt.adapters.reading import (
     Head,
     Reading,
     alike_features,
+    all_outputs,
     binary_head,
     python_labels,
     public_method,
@@ -112,9 +114,7 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
     head = _read_head(text.header.get("objective", "custom"), n_scores, classes)
     ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=form)
 
-    def predict(rows: Any) -> np.ndarray:
-        raw = booster.predict(rows, num_threads=1)
-        return np.column_stack([1 - raw, raw]) if len(head.outputs) > n_scores else raw
+    predict = partial(_predict, booster, len(head.outputs))
 
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         rows = encoded.copy()
@@ -126,6 +126,10 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
 
     public = predict if wrapper is None else public_method(wrapper)
     return Reading(ensemble, sum_rounding(trees, base), public, predict_encoded)
+
+
+def _predict(booster: Any, n_outputs: int, rows: Any) -> np.ndarray:
+    return all_outputs(booster.predict(rows, num_threads=1), n_outputs)
 
 
 def _read_trees(text: _Text, n_scores: int) -> tuple[Trees, np.ndarray]:

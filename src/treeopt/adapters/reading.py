@@ -79,6 +79,12 @@ def public_method(model: Any) -> Callable[[Any], Any]:
     return getattr(model, "predict_proba", model.predict)
 
 
+def all_outputs(predicted: np.ndarray, n_outputs: int) -> np.ndarray:
+    """A booster's predictions, with a column added for the first class of a binary model."""
+    is_binary = predicted.ndim == 1 and n_outputs == 2
+    return np.column_stack([1 - predicted, predicted]) if is_binary else predicted
+
+
 def sum_rounding(trees: Trees, base: np.ndarray, dtype: Any = np.float64) -> float:
     """The most that rounding moves a score when leaves are added one by one in `dtype`."""
     start = np.abs(base).max()

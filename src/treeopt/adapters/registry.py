@@ -16,8 +16,8 @@ _READERS = {
     "lightgbm.LGBMRegressor",
     "catboost.read_model": "catboost.CatBoost catboost.CatBoostRegressor "
     "catboost.CatBoostClassifier catboost.CatBoostRanker",
-    "forests.read_tree": "sklearn.DecisionTreeRegressor sklearn.DecisionTreeClassifier "
-    "treeopt.OptimalTreeClassifier",
+    "forests.read_tree": "sklearn.DecisionTreeRegressor sklearn.DecisionTreeClassifier",
+    "forests.read_optimal_tree": "treeopt.OptimalTreeClassifier",
     "forests.read_forest": "sklearn.ForestRegressor sklearn.ForestClassifier",
     "forests.read_isolation_forest": "sklearn.IsolationForest",
     "boosting.read_gradient_boosting": "sklearn.GradientBoostingRegressor "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from treeopt.adapters.reading import (
     Head,
     Reading,
     alike_features,
+    all_outputs,
     binary_head,
     public_method,
     separate_head,
@@ -93,23 +95,26 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
     head = _read_head(objective, len(base), wrapper)
     ensemble = Ensemble(tuple(features), trees, base, *head, rounds=Rounds(ends), form=form)
 
-    def predict(rows: Any) -> np.ndarray:
-        raw = booster.inplace_predict(
-            rows,
-            iteration_range=(0, len(ends)),
-            predict_type="margin" if objective == "multi:softmax" else "value",
-            missing=missing,
-            validate_features=False,
-        )
-        if objective == "multi:softmax":
-            return links.softmax(raw)
-        return np.column_stack([1 - raw, raw]) if len(head.outputs) > len(base) else raw
+    predict = partial(_predict, booster, len(ends), missing, objective, len(head.outputs))
 
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         return predict(ensemble.to_input(encoded) if sparse else encoded)
 
     public = predict if wrapper is None else public_method(wrapper)
     return Reading(ensemble, sum_rounding(trees, base, np.float32), public, predict_encoded)
+
+
+def _predict(
+    booster: Any, n_rounds: int, missing: float, objective: str, n_outputs: int, rows: Any
+) -> np.ndarray:
+    raw = booster.inplace_predict(
+        rows,
+        iteration_range=(0, n_rounds),
+        predict_type="margin" if objective == "multi:softmax" else "value",
+        missing=missing,
+        validate_features=False,
+    )
+    return links.softmax(raw) if objective == "multi:softmax" else all_outputs(raw, n_outputs)
 
 
 def _load(booster: Any) -> dict[str, Any]:
