@@ -1,9 +1,11 @@
 """A fitted model as variables and constraints of the user's own Gurobi or SCIP model."""
 
+import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -23,7 +25,7 @@ from treeopt.problem.spans import row_top
 from treeopt.problem.structure import Points
 from treeopt.ranges import Categories, Interval
 from treeopt.result import Result
-from treeopt.solvers.program import LinearRows, Program, stack
+from treeopt.solvers.program import LinearRows, stack
 from treeopt.solving import Outcome, Status
 from treeopt.task import Task, lay_out
 
@@ -80,6 +82,7 @@ def embed(
     _warn_of_exclusions(parts)
     for part in parts:
         part._attach()
+    host.hold_exactly([bound for part in parts for bound in part._exact_bounds])
     return Embeddings(parts, host.vector([part.output for part in parts])) if is_batch else parts[0]
 
 
@@ -124,7 +127,9 @@ class Embedding:
         self._host, self._inputs = host, inputs
         layout = lay_out(space, inputs.limits, [objective], [])
         self._task = Task.state(layout, objective, "max", [])
-        problem, margins, excluded = keep_margins(self._task, inputs.numbers, host)
+        problem, margins, excluded, self._exact_bounds = keep_margins(
+            self._task, inputs.numbers, host
+        )
         self.margins = {space.names[index]: margin for index, margin in margins.items()}
         self.excluded = {space.names[index]: cells for index, cells in excluded.items()}
         self._model = MisicModel(problem)
@@ -152,7 +157,7 @@ class Embedding:
             if x[feature] != value:
                 warnings.warn(
                     f"The solver's value {value!r} of {space.names[feature]!r} is across a "
-                    f"threshold from the range that it chose. Use {float(x[feature])!r}, as in `x`.",
+                    f"threshold from the range that it chose. Use {x[feature]}, as in `x`.",
                     stacklevel=2,
                 )
         labelled = dict(zip(space.names, self._task.layout.decoded(x), strict=True))
@@ -162,57 +167,19 @@ class Embedding:
     def _attach(self) -> None:
         """Add the columns and rows. The output takes the place of the forms' constant column."""
         model, program = self._model, self._model.program()
-        totals, ties = self._ties()
-        gains = np.append(program.objective, -1.0)[None]
-        level = np.array([-program.constant])
-        own = Program(
-            np.zeros(model.width),
-            0.0,
-            *stack(
-                [
-                    _widened(program.rows, model.width),
-                    equilibrated(LinearRows(sparse.csr_array(gains), level, level)),
-                ]
-            ),
-            low=np.append(program.low, -row_top(model.problem, 0, -1.0)),
-            high=np.append(program.high, row_top(model.problem, 0)),
-            integer=np.append(program.integer, False),
+        lowest, highest = -row_top(model.problem, 0, -1.0), row_top(model.problem, 0)
+        self._columns = self._host.add_columns(
+            np.append(program.low, lowest),
+            np.append(program.high, highest),
+            np.append(program.integer, False),
         )
-        self._columns = self._host.add_columns(own)
         self.output = self._columns[-1]
-
-        # Each tie becomes low <= input - form <= high.
-        forms, constant = split_constant(ties.matrix)
-        constant = constant - [total.constant for total in totals]
-        variables = [variable for total in totals for variable in total.variables]
-        row = np.repeat(np.arange(len(totals)), [len(total.variables) for total in totals])
-        coefficients = [value for total in totals for value in total.coefficients]
-        shape = (len(totals), model.width + len(variables))
-        inputs = gather(shape, row, model.width + np.arange(len(variables)), coefficients)
-        tied = _widened(LinearRows(-forms, ties.low + constant, ties.high + constant), shape[1])
-        rows = stack([_widened(own.rows, shape[1]), tied._replace(matrix=tied.matrix + inputs)])
-        self._host.add_rows(self._columns + variables, rows)
-
-    def _ties(self) -> tuple[list[Linear], LinearRows]:
-        """Inputs of the user's, each with a form of the binaries and limits on their difference."""
-        choices, cells = self._model.choices, self._model.problem.cells
-        low, high = cells.low[choices.cell], cells.high[choices.cell]
-        ties = []
-        for feature, number in self._inputs.numbers.items():
-            option = np.arange(choices.start[feature], choices.start[feature + 1])
-            for end, limits in ((low[option], (0.0, np.inf)), (high[option], (-np.inf, 0.0))):
-                if np.isfinite(end).all():
-                    ties.append((number.total, option, end, limits))
-        for feature, switches in self._inputs.switches.items():
-            option = np.arange(choices.start[feature], choices.start[feature + 1])
-            for value, binary in switches:
-                is_value = np.isnan(low[option]) if np.isnan(value) else low[option] == value
-                ties.append((binary, option[is_value], np.ones(is_value.sum()), (0.0, 0.0)))
-        totals, options, weights, limits = zip(*ties, strict=True) if ties else ((),) * 4
-        row = np.repeat(np.arange(len(ties)), list(map(len, options)))
-        entries = (np.concatenate([np.empty(0), *part]) for part in (options, weights))
-        forms = gather((len(ties), len(low)), row, *entries) @ self._model.indicators
-        return list(totals), LinearRows(forms, *np.reshape(limits, (-1, 2)).T)
+        gains = sparse.csr_array(np.append(program.objective, -1.0)[None])
+        level = np.array([-program.constant])
+        variables, ties = _tie_rows(model, self._inputs)
+        width = model.width + len(variables)
+        parts = (program.rows, equilibrated(LinearRows(gains, level, level)), ties)
+        self._host.add_rows(self._columns + variables, stack([p.widened(width) for p in parts]))
 
 
 class Embeddings(Sequence[Embedding]):
@@ -238,10 +205,49 @@ class Embeddings(Sequence[Embedding]):
         return [part.decode() for part in self._parts]
 
 
-def _widened(rows: LinearRows, width: int) -> LinearRows:
-    matrix = rows.matrix
-    arrays = (matrix.data, matrix.indices, matrix.indptr)
-    return rows._replace(matrix=sparse.csr_array(arrays, shape=(matrix.shape[0], width)))
+class _Tie(NamedTuple):
+    """`low <= total - (the weight of the chosen option) <= high`; other options weigh 0."""
+
+    total: Linear
+    options: np.ndarray
+    weights: np.ndarray
+    low: float = -np.inf
+    high: float = np.inf
+
+
+def _ties(model: MisicModel, inputs: Inputs) -> Iterator[_Tie]:
+    start, cells = model.choices.start, model.problem.cells
+    low, high = cells.low[model.choices.cell], cells.high[model.choices.cell]
+    for feature, number in inputs.numbers.items():
+        options = np.arange(start[feature], start[feature + 1])
+        if math.isfinite(number.low):
+            yield _Tie(number.total, options, low[options], low=0.0)
+        if math.isfinite(number.high):
+            yield _Tie(number.total, options, high[options], high=0.0)
+    for feature, switches in inputs.switches.items():
+        options = np.arange(start[feature], start[feature + 1])
+        for value, binary in switches:
+            own = options[np.isnan(low[options]) if math.isnan(value) else low[options] == value]
+            yield _Tie(binary, own, np.ones(len(own)), 0.0, 0.0)
+
+
+def _tie_rows(model: MisicModel, inputs: Inputs) -> tuple[list[Any], LinearRows]:
+    """The user's variables, and the rows that tie them to the model's columns, which come first."""
+    ties = list(_ties(model, inputs))
+
+    def by_tie(width: int, columns: Iterable[int], values: list[Any]) -> sparse.csr_array:
+        row = np.repeat(np.arange(len(ties)), [len(some) for some in values])
+        return gather((len(ties), width), row, list(columns), list(chain(*values)))
+
+    options = chain(*(tie.options for tie in ties))
+    weights = by_tie(len(model.choices.cell), options, [tie.weights for tie in ties])
+    chosen, constant = split_constant(weights @ model.indicators)
+    variables = [variable for tie in ties for variable in tie.total.variables]
+    coefficients = [tie.total.coefficients for tie in ties]
+    given = by_tie(1 + len(variables), range(1, 1 + len(variables)), coefficients)  # 0: the output
+    shift = constant - [tie.total.constant for tie in ties]
+    low, high = shift + [tie.low for tie in ties], shift + [tie.high for tie in ties]
+    return variables, LinearRows(sparse.csr_array(sparse.hstack([-chosen, given])), low, high)
 
 
 def _linear_output(fitted: Fitted, output: Hashable | None, raw: bool) -> tuple[Fitted, Hashable]:
@@ -273,7 +279,7 @@ def _warn_of_exclusions(parts: list[Embedding]) -> None:
         name, span = next(iter(spans))
         warnings.warn(
             f"{len(spans)} range(s) between close thresholds are too narrow for the solver's "
-            f"tolerances and cannot be chosen, such as {span} for {name!r}; see `excluded`. To keep "
-            "them, tighten the variables' bounds or the solver's tolerances before embedding.",
+            f"tolerances and cannot be chosen, such as {span} for {name!r}; see `excluded`. To "
+            "keep them, first tighten the variables' bounds or the solver's tolerances.",
             stacklevel=3,
         )

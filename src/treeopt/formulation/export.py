@@ -63,21 +63,20 @@ def formulate(
 
 
 class Formulation:
-    """Optimise ``objective @ z + constant`` with ``row_low <= matrix @ z <= row_high``.
+    """Optimise ``objective @ z`` with ``row_low <= matrix @ z <= row_high``.
 
     Attributes
     ----------
     sense : {"max", "min"}
     objective : ndarray of shape (columns,)
-    constant : float
-        With `objective`, it gives the user's objective; for a model with a link, its score.
+        It gives the user's objective; for a model with a link, its score.
     matrix : scipy.sparse.csr_array of shape (rows, columns)
     row_low, row_high : ndarray of shape (rows,)
     low, high : ndarray of shape (columns,)
     integer : bool ndarray of shape (columns,)
     names : list of str
-        ``x{i}_{j}`` for the binaries of feature number i, ``y{t}_{l}`` for the leaves, and
-        ``u{i}_{k}`` for what places feature i within a cell.
+        ``x{i}_{j}`` for the binaries of feature number i, ``y{t}_{l}`` for the leaves,
+        ``u{i}_{k}`` for what places feature i within a cell, and ``one``, which is fixed at 1.
     """
 
     def __init__(self, task: Task) -> None:
@@ -85,17 +84,19 @@ class Formulation:
         program, goal = self._model.program(), task.goal
         factor, shift = goal.sign, 0.0
         if goal.dial is not None and goal.dial.is_linear:
-            factor *= abs(goal.dial.form.parts[goal.dial.readout])
+            factor *= abs(goal.dial.formula.parts[goal.dial.readout])
             shift = goal.to_user(0.0)
         self.sense = "max" if goal.sign > 0 else "min"
-        self.objective = factor * program.objective + 0.0
-        self.constant = float(factor * program.constant + shift)
-        self.matrix, self.row_low, self.row_high = program.rows
-        self.low, self.high, self.integer = program.low, program.high, program.integer
+        # The constant is a column, since solvers disagree on how a file states one.
+        self.objective = factor * np.append(program.objective, program.constant) + 0.0
+        self.objective[-1] += shift
+        self.matrix, self.row_low, self.row_high = program.rows.widened(self._model.width)
+        self.low, self.high = np.append(program.low, 1.0), np.append(program.high, 1.0)
+        self.integer = np.append(program.integer, False)
 
     @property
     def names(self) -> list[str]:
-        return self._model.column_names()
+        return [*self._model.column_names(), "one"]
 
     def milp_arguments(self) -> dict[str, Any]:
         """The arguments with which ``scipy.optimize.milp``, a minimiser, proves the optimum."""
@@ -113,7 +114,16 @@ class Formulation:
         write_lines = {".mps": mps_lines, ".lp": lp_lines}.get(path.suffix.lower())
         if write_lines is None:
             raise InputError(f"Cannot tell the format of {path.name!r}. End it in .mps or .lp.")
-        program = Program(**{field: getattr(self, field) for field in Program._fields})
+        program = Program(
+            self.objective,
+            0.0,
+            self.matrix,
+            self.row_low,
+            self.row_high,
+            self.low,
+            self.high,
+            self.integer,
+        )
         with path.open("w", encoding="ascii") as file:
             file.writelines(f"{line}\n" for line in write_lines(program, self.sense, self.names))
 

@@ -20,7 +20,7 @@ def lp_lines(program: Program, sense: str, names: Sequence[str]) -> Iterator[str
         return "\n".join(lines) or f" 0 {names[0]}"
 
     yield "Maximize" if sense == "max" else "Minimize"
-    yield f" value:{total(range(len(names)), program.objective.tolist())} {program.constant:+}"
+    yield f" value:{total(range(len(names)), program.objective.tolist())}"
     yield "Subject To"
     for row, (columns, values, low, high) in enumerate(program.rows.unpack()):
         kind, end = _relation(low, high)
@@ -51,7 +51,7 @@ def mps_lines(program: Program, sense: str, names: Sequence[str]) -> Iterator[st
         bounds += [f" LO bound     {name:8}  {low}", f" UP bound     {name:8}  {high}"]
     if in_integers:
         yield _marker(False)
-    yield from ("RHS", f"    rhs       value     {-program.constant}")
+    yield "RHS"
     yield from (f"    rhs       r{row:<7}  {end}" for row, (_, end) in enumerate(relations) if end)
     yield from ("BOUNDS", *bounds, "ENDATA")
 

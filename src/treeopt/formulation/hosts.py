@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from treeopt.errors import InputError
-from treeopt.solvers.program import LinearRows, Program
+from treeopt.solvers.program import LinearRows
 
 
 class Linear(NamedTuple):
@@ -30,9 +30,12 @@ class Host(Protocol):
     def domain(self, variable: Any) -> tuple[float, float, bool]:
         """A variable's bounds, and whether it is an integer."""
 
-    def add_columns(self, program: Program) -> list[Any]: ...
+    def add_columns(self, low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> list[Any]: ...
 
     def add_rows(self, variables: list[Any], rows: LinearRows) -> None: ...
+
+    def hold_exactly(self, bounds: list[tuple[Any, float]]) -> None:
+        """See to it that a variable on one of these bounds has no rounding error."""
 
     def vector(self, variables: list[Any]) -> Any:
         """The variables as the solver's own kind of array."""
@@ -81,14 +84,17 @@ class _Gurobi:
             low, high = min(low, 0.0), max(high, 0.0)
         return _opened(low), _opened(high), kind in "BIN"
 
-    def add_columns(self, program: Program) -> list[Any]:
-        kinds = np.where(program.integer, "B", "C")
-        return self._model.addMVar(len(kinds), program.low, program.high, vtype=kinds).tolist()
+    def add_columns(self, low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> list[Any]:
+        kinds = np.where(integer, "B", "C")
+        return self._model.addMVar(len(kinds), low, high, vtype=kinds).tolist()
 
     def add_rows(self, variables: list[Any], rows: LinearRows) -> None:
         from treeopt.solvers.gurobi import add_rows
 
         add_rows(self._model, self.vector(variables), rows)
+
+    def hold_exactly(self, bounds: list[tuple[Any, float]]) -> None:
+        """Gurobi's solutions are clean as they come."""
 
     def vector(self, variables: list[Any]) -> Any:
         return self._gp.MVar.fromlist(variables)
@@ -120,16 +126,22 @@ class _SCIP:
         low, high = variable.getLbOriginal(), variable.getUbOriginal()
         return _opened(low), _opened(high), variable.vtype() in ("BINARY", "INTEGER")
 
-    def add_columns(self, program: Program) -> list[Any]:
+    def add_columns(self, low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> list[Any]:
         from treeopt.solvers.scip_model import add_columns
 
-        return list(add_columns(self._model, program))
+        return list(add_columns(self._model, low, high, integer, np.zeros(len(low))))
 
     def add_rows(self, variables: list[Any], rows: LinearRows) -> None:
         from treeopt.solvers.scip_model import add_rows
 
         for _ in add_rows(self._model, variables, rows):
             pass
+
+    def hold_exactly(self, bounds: list[tuple[Any, float]]) -> None:
+        from treeopt.formulation.scip_rounding import BoundRounder
+
+        if bounds:
+            BoundRounder(bounds).attach(self._model)
 
     def vector(self, variables: list[Any]) -> Any:
         return np.fromiter(variables, object).view(self._scip.MatrixVariable)

@@ -59,7 +59,8 @@ def split_rows(inputs: Any, space: Space) -> tuple[list[dict[Any, Any]], bool]:
 
 def read_row(row: dict[Any, Any], space: Space, host: Host) -> Inputs:
     given = by_index(space, row, "inputs")
-    numbers, switches, bounds, fixed, may_be_missing = {}, {}, {}, {}, []
+    numbers, switches, fixed, may_be_missing = {}, {}, {}, []
+    bounds: dict[Any, Any] = {}
     for index, (name, feature) in enumerate(zip(space.names, space.features, strict=True)):
         if index not in given:
             raise InputError(f"`inputs` lacks {name!r}. Give it a variable or a constant.")

@@ -1,7 +1,7 @@
 """Cells narrowed so that no tolerance of a solver can carry an input across a threshold."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,46 +20,47 @@ class Narrowed(NamedTuple):
     problem: Problem
     margins: dict[int, float]  # by feature
     excluded: dict[int, list[Interval]]  # cells with no room between their margins
+    exact_bounds: list[tuple[Any, float]]  # a variable, and a bound that is a cell of its own
 
 
 def keep_margins(task: Task, numbers: dict[int, Number], host: Host) -> Narrowed:
-    problem = task.solver_problem()
-    cells, splits = problem.cells, problem.splits
+    problem, names = task.solver_problem(), task.layout.space.names
+    cells, begins = problem.cells, _separated(task)
     low, high, allowed = cells.low.copy(), cells.high.copy(), problem.allowed.copy()
-    # Neighbouring cells that no remaining split separates need no margin, and become one.
-    is_used = np.isin(np.arange(len(splits.feature)), problem.forest.split).repeat(
-        np.diff(splits.start)
-    )
-    begins = np.zeros(len(allowed) + 1, bool)
+    margins, excluded, exact_bounds = {}, {}, []
+    for feature, number in numbers.items():
+        first, end = cells.start[feature : feature + 2]
+        cell = first + np.flatnonzero(begins[first:end])
+        least, most = cells.low[cell], cells.high[np.append(cell[1:], end) - 1]
+        margins[feature] = margin = _margin(number, host, names[feature]) if len(cell) > 1 else 0.0
+        inner_low, inner_high = least + margin, most - margin
+        inner_low[0], inner_high[-1] = least[0], most[-1]  # These are bounds, not thresholds.
+        if number.total.coefficients == [1.0] and not number.total.constant:
+            # A plain variable can sit exactly on a bound, however near a threshold that is.
+            for edge, bound in ((0, number.low), (-1, number.high)):
+                if inner_low[edge] > inner_high[edge] and least[edge] <= bound <= most[edge]:
+                    inner_low[edge] = inner_high[edge] = bound
+                    exact_bounds.append((number.total.variables[0], bound))
+        has_room = inner_low <= inner_high
+        if not has_room.any():
+            raise _too_fine(names[feature], margin)
+        if not has_room.all():
+            lost = np.column_stack([least, most])[~has_room]
+            excluded[feature] = [Interval(*ends) for ends in lost.tolist()]
+        allowed[first:end] = False
+        low[cell], high[cell], allowed[cell] = inner_low, inner_high, has_room
+    narrowed = restrict(problem._replace(cells=cells._replace(low=low, high=high)), allowed)
+    return Narrowed(narrowed, margins, excluded, exact_bounds)
+
+
+def _separated(task: Task) -> np.ndarray:
+    """Whether a reachable split parts each cell from the one before. If not, they become one."""
+    cells, _, splits, forest, _ = task.solver_problem()
+    is_used = np.isin(np.arange(len(splits.feature)), forest.split).repeat(np.diff(splits.start))
+    begins = np.zeros(len(cells.low) + 1, bool)
     for cell in (cells.start, splits.first[is_used], splits.end[is_used], task.layout.after_hole):
         begins[cell] = True
-
-    margins, excluded = {}, {}
-    for feature, number in numbers.items():
-        own = slice(cells.start[feature], cells.start[feature + 1])
-        cell = own.start + np.flatnonzero(begins[own])
-        least, most = cells.low[cell], cells.high[np.append(cell[1:], own.stop) - 1]
-        margin = _margin(number, host, task.layout.space.names[feature]) if len(cell) > 1 else 0.0
-        inner_low, inner_high = least + margin, most - margin
-        # At the input's own bounds there is no threshold, and the solver can hit them exactly.
-        inner_low[0], inner_high[-1] = least[0], most[-1]
-        if len(number.total.variables) == 1:
-            inner_high[0], inner_low[-1] = (
-                max(inner_high[0], least[0]),
-                min(inner_low[-1], most[-1]),
-            )
-        has_room = inner_low <= inner_high
-        allowed[own] = False
-        low[cell], high[cell], allowed[cell] = inner_low, inner_high, has_room
-        margins[feature] = margin
-        if not has_room.all():
-            excluded[feature] = list(
-                map(Interval, least[~has_room].tolist(), most[~has_room].tolist())
-            )
-        if not has_room.any():
-            raise _too_fine(task.layout.space.names[feature], margin)
-    narrowed = restrict(problem._replace(cells=cells._replace(low=low, high=high)), allowed)
-    return Narrowed(narrowed, margins, excluded)
+    return begins
 
 
 def _margin(number: Number, host: Host, name: object) -> float:

@@ -80,10 +80,10 @@ class _Rounds:
             self._bound = min(self._bound, report.bound)
             if report.status == Status.INFEASIBLE or self._bound <= self._value + tolerance:
                 break
-            if report.status == Status.GAP_LIMIT and self._run.is_close(self._value, self._bound):
-                return report.status
-            is_ours = report.status == Status.GAP_LIMIT and not self._backend.params
-            if verdict is None or not (report.status == Status.OPTIMAL or is_ours):
+            # The solver was content, but its answer may be worth less than it thought.
+            has_gap = self._run.gap or self._run.absolute_gap
+            content = (Status.OPTIMAL, Status.GAP_LIMIT) if has_gap else (Status.OPTIMAL,)
+            if verdict is None or report.status not in content:
                 return report.status
             self._exclude(verdict)
         return Status.INFEASIBLE if self._point is None else Status.OPTIMAL

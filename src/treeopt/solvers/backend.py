@@ -19,7 +19,7 @@ class Backend(ABC):
     """A mixed-integer solver. Subclasses only load a program, solve it and report."""
 
     name: ClassVar[str]
-    lazy: bool = False
+    lazy: bool = True
     warm_start: bool = True
     params: Mapping[str, Any] | None = None
 

@@ -47,7 +47,6 @@ class Gurobi(Backend):
     """
 
     name: ClassVar[str] = "gurobi"
-    lazy: bool = True
     env: Any = None
 
     def _work(self, session: Session) -> None:

@@ -17,6 +17,12 @@ class LinearRows(NamedTuple):
     low: np.ndarray  # (rows,)
     high: np.ndarray  # (rows,)
 
+    def widened(self, width: int) -> "LinearRows":
+        """The same rows, with empty columns added at the end."""
+        matrix = self.matrix
+        arrays = (matrix.data, matrix.indices, matrix.indptr)
+        return self._replace(matrix=sparse.csr_array(arrays, shape=(matrix.shape[0], width)))
+
     def unpack(self) -> Iterator[tuple[list[int], list[float], float, float]]:
         """Each row's columns, coefficients and two ends, as Python numbers."""
         columns, values = self.matrix.indices.tolist(), self.matrix.data.tolist()

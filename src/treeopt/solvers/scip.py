@@ -1,10 +1,12 @@
 """The SCIP back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from treeopt.problem.structure import Problem
 from treeopt.solvers.backend import Backend
 from treeopt.solvers.session import Session
+from treeopt.solving import Outcome, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +15,7 @@ class SCIP(Backend):
 
     Parameters
     ----------
-    lazy : bool, default=False
+    lazy : bool, default=True
         Generate split constraints as candidates break them, instead of loading them all.
     warm_start : bool, default=True
         Start from the best input that the search's heuristics find.
@@ -22,6 +24,12 @@ class SCIP(Backend):
     """
 
     name: ClassVar[str] = "scip"
+
+    def solve(self, problem: Problem, run: Run) -> Outcome:
+        # On this model presolving costs more than it saves, and it can lose the optimum when a
+        # constraint touches a threshold.
+        params = {"presolving/maxrounds": 0, **(self.params or {})}
+        return Backend.solve(replace(self, params=params), problem, run)
 
     def _work(self, session: Session) -> None:
         from treeopt.solvers.scip_model import solve  # Importing PySCIPOpt takes a while.

@@ -8,7 +8,7 @@ import numpy as np
 from pyscipopt import SCIP_EVENTTYPE, SCIP_RESULT, Conshdlr, Eventhdlr, Expr, ExprCons, Model
 
 from treeopt.errors import InputError, SolverError
-from treeopt.solvers.program import LinearRows, Program
+from treeopt.solvers.program import LinearRows
 from treeopt.solvers.session import Session
 from treeopt.solving import Status
 
@@ -59,13 +59,14 @@ def solve(session: Session, params: Mapping[str, Any]) -> None:
         model.free()
 
 
-def add_columns(model: Model, program: Program) -> Iterator[Any]:
-    """Add the program's columns, yielding each variable."""
-    fields = (program.integer, program.low, program.high, program.objective)
-    columns = zip(*(field.tolist() for field in fields), strict=True)
-    for number, (integer, low, high, gain) in enumerate(columns, model.getNVars()):
-        kind = "C" if not integer else "B" if low >= 0 and high <= 1 else "I"
-        yield model.addVar(f"treeopt{number}", kind, low, high, gain)
+def add_columns(
+    model: Model, low: np.ndarray, high: np.ndarray, integer: np.ndarray, gain: np.ndarray
+) -> Iterator[Any]:
+    """Add columns, yielding each variable."""
+    kind = np.where(integer, np.where((low >= 0) & (high <= 1), "B", "I"), "C")
+    columns = zip(kind.tolist(), low.tolist(), high.tolist(), gain.tolist(), strict=True)
+    for number, column in enumerate(columns, model.getNVars()):
+        yield model.addVar(f"treeopt{number}", *column)
 
 
 def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[tuple]:
@@ -85,8 +86,11 @@ def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[t
 
 def _load(model: Model, session: Session) -> list[Any]:
     """Load the program, unless the session is stopped meanwhile."""
-    program, variables = session.program, []
-    for variable in add_columns(model, program):
+    program = session.program
+    variables: list[Any] = []
+    for variable in add_columns(
+        model, program.low, program.high, program.integer, program.objective
+    ):
         if session.status is not None:
             return variables
         variables.append(variable)
@@ -174,7 +178,8 @@ class _LazyHandler(Conshdlr):
             return {"result": SCIP_RESULT.CONSADDED}
         return {"result": SCIP_RESULT.CUTOFF}  # after an exception, which the session raises
 
-    consenfops = consenfolp
+    def consenfops(self, *_: Any) -> dict[str, Any]:
+        return self.consenfolp()
 
     def conslock(self, constraint: Any, kind: int, down: int, up: int) -> None:
         # Unlocked, a variable would be fixed at its best bound before its rows arrive.

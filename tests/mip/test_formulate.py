@@ -1,0 +1,118 @@
+import gurobipy
+import highspy
+import numpy as np
+import pyscipopt
+import pytest
+from mip_models import GRID, LIBRARIES, grid_model
+from scipy.optimize import milp
+from sklearn.ensemble import GradientBoostingClassifier
+from sklearn.tree import DecisionTreeRegressor
+
+import treeopt
+from treeopt import feature, prediction
+
+
+def constrained(sense):
+    """A problem with every kind of column, and its optimum by enumeration."""
+    model = grid_model("sklearn")
+    limit = 2 * feature("count") + feature("kind").isin(["é"]) <= 4
+    objective = 3 * prediction(model) + 7
+    formulation = treeopt.formulate(objective, sense, data=GRID, constraints=[limit])
+    allowed = GRID[2 * GRID["count"] + (GRID["kind"] == "é") <= 4].dropna()
+    return formulation, getattr(3 * model.predict(allowed) + 7, sense)()
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("sense", ["max", "min"])
+def test_the_arrays_solved_by_scipy_decode_to_the_optimum(library, sense):
+    model = grid_model(library)
+    best = getattr(model.predict(GRID), sense)()
+    formulation = treeopt.formulate(model, sense, data=GRID, allow_missing=["gappy"])
+
+    solution = milp(**formulation.milp_arguments()).x
+    result = formulation.decode(solution)
+
+    assert formulation.objective @ solution == pytest.approx(best)
+    assert (result.status, result.value) == ("feasible", best)
+    assert model.predict(result.to_input())[0] == best
+
+
+@pytest.mark.parametrize("suffix", [".mps", ".lp"])
+@pytest.mark.parametrize("sense", ["max", "min"])
+def test_a_written_file_solves_to_the_optimum(suffix, sense, tmp_path):
+    formulation, best = constrained(sense)
+    path = tmp_path / f"model{suffix}"
+    formulation.write(path)
+
+    highs = highspy.Highs()
+    highs.silent()
+    highs.readModel(str(path))
+    highs.run()
+    scip = pyscipopt.Model()
+    scip.hideOutput()
+    scip.readProblem(str(path))
+    scip.optimize()
+    with gurobipy.Env(params={"OutputFlag": 0}) as env, gurobipy.read(str(path), env) as gurobi:
+        gurobi.optimize()
+        answers = [
+            (highs.getObjectiveValue(), highs.getSolution().col_value),
+            (
+                scip.getObjVal(),
+                {variable.name: scip.getVal(variable) for variable in scip.getVars()},
+            ),
+            (gurobi.ObjVal, gurobi.X),
+        ]
+
+    for value, solution in answers:
+        assert value == pytest.approx(best)
+        assert formulation.decode(solution).value == pytest.approx(best)
+
+
+def test_the_model_has_the_published_size():
+    tree = DecisionTreeRegressor().fit([[0], [1], [2], [3]], [0, 3, 1, 2])
+
+    formulation = treeopt.formulate(tree)
+
+    # Three split points and four leaves; two order rows, one leaf row and six split rows.
+    assert formulation.names == ["x0_0", "x0_1", "x0_2", "y0_0", "y0_1", "y0_2", "y0_3", "one"]
+    assert formulation.matrix.shape == (9, 8)
+    assert formulation.integer.tolist() == [True] * 3 + [False] * 5
+
+
+def test_a_model_with_a_link_is_stated_as_its_score_and_decoded_as_its_probability():
+    inputs = np.arange(12.0)[:, None]
+    model = GradientBoostingClassifier(n_estimators=3).fit(inputs, [0, 1, 1] * 4)
+    formulation = treeopt.formulate(model)
+
+    solution = milp(**formulation.milp_arguments()).x
+
+    score = formulation.objective @ solution
+    assert score == pytest.approx(model.decision_function(inputs).max())
+    assert formulation.decode(solution).value == model.predict_proba(inputs)[:, 1].max()
+
+
+def test_a_constant_model_can_be_solved_and_written(tmp_path):
+    formulation = treeopt.formulate(DecisionTreeRegressor().fit([[0], [1]], [4, 4]))
+    formulation.write(tmp_path / "constant.lp")
+
+    assert formulation.decode(milp(**formulation.milp_arguments()).x).value == 4
+
+
+def test_bad_solutions_and_paths_are_named(tmp_path):
+    formulation, _ = constrained("max")
+
+    for solution, message in [
+        (None, "is None"),
+        ([1, 0], "has shape"),
+        (np.zeros(len(formulation.names)), "not a feasible solution"),
+        ({"z": 1}, "'z'"),
+    ]:
+        with pytest.raises(treeopt.InputError, match=message):
+            formulation.decode(solution)
+    with pytest.raises(treeopt.InputError, match=r"\.mps or \.lp"):
+        formulation.write(tmp_path / "model.txt")
+
+
+def test_a_product_is_refused():
+    with pytest.raises(treeopt.InputError, match="product"):
+        treeopt.formulate(feature("count") * prediction(grid_model("sklearn")), data=GRID)
