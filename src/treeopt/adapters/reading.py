@@ -22,6 +22,7 @@ class Reading(NamedTuple):
     rounding: float
     predict: Callable[[Any], Any]  # its public method, for rows in the ensemble's form
     predict_encoded: Callable[[np.ndarray], Any] | None = None  # a cheaper way into the library
+    dtype: type = np.float64  # of its predictions
 
 
 class Head(NamedTuple):

@@ -101,7 +101,8 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
         return predict(ensemble.to_input(encoded) if sparse else encoded)
 
     public = predict if wrapper is None else public_method(wrapper)
-    return Reading(ensemble, sum_rounding(trees, base, np.float32), public, predict_encoded)
+    rounding = sum_rounding(trees, base, np.float32)
+    return Reading(ensemble, rounding, public, predict_encoded, np.float32)
 
 
 def _predict(

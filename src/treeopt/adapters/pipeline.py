@@ -1,0 +1,202 @@
+"""Reading a Pipeline as trees on its own input columns.
+
+`tracing` finds the input behind each column that the last step sees. The real transform then runs
+on a few rows that hold every label and bin, and `carrying` moves the splits back.
+"""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treeopt.adapters import cuts
+from treeopt.adapters.carrying import bin_edges, carry_back, input_ranges
+from treeopt.adapters.reading import Reading, fitted_names, public_method, unfitted
+from treeopt.adapters.registry import read_member
+from treeopt.adapters.tracing import Column, Source, Tracer, is_skipped
+from treeopt.ensemble import Ensemble, Feature
+from treeopt.errors import UnsupportedModelError
+from treeopt.form import Form
+from treeopt.table import Table, read_table, sorted_labels
+
+
+class _Inputs:
+    """A pipeline's features as far as they are known, and a way to run rows of them through it."""
+
+    def __init__(self, steps: list[tuple[str, Any]], table: Table | None) -> None:
+        self._steps, self._table = steps, table
+        first = steps[0][1]
+        stored = fitted_names(first)
+        names = stored or range(first.n_features_in_)
+        self._positions = None if table is None else table.locate(names)
+        tracer = Tracer(len(names))
+        self.columns = tracer.steps(steps, list(map(Column, range(len(names)))), self._sample, "")
+        self.sources = tracer.sources
+        self.features = [
+            Feature(name, self._labels(index, source), source.accepts_missing)
+            for index, (name, source) in enumerate(zip(names, self.sources, strict=True))
+        ]
+        none = frozenset(i for i, source in enumerate(self.sources) if source.missing_is_none)
+        self.form = Form(stored, none=none)
+        # A number that the steps take: any is a valid category code, and logs need a positive one.
+        self.usual = np.ones(len(names))
+        self.usual[[column.source for column in self.columns if column.path]] = 0.5
+        if table is not None and self._positions is not None:
+            self.form = self.form._replace(
+                sparse=table.sparse,
+                category={
+                    index: categories.dtype
+                    for index, at in enumerate(self._positions)
+                    if self.features[index].categories
+                    and (categories := table.categories(at)) is not None
+                },
+                dtypes=tuple(table.dtypes[at] for at in self._positions),
+            )
+            highest = read_table(table, self.features).extent()[1]
+            self.usual = np.where(np.isnan(highest), self.usual, highest)
+
+    def _labels(self, index: int, source: Source) -> tuple[Hashable, ...] | None:
+        table, positions = self._table, self._positions
+        if not source.labels:
+            is_text = table is not None and positions is not None
+            return self._given(index) if is_text and table.holds_labels(positions[index]) else None
+        labels = dict(source.labels)
+        # An imputer's constant is the encoder's name for missing, unless the data has it too.
+        if source.fill in labels and len(labels) > 1:
+            is_made_up = isinstance(source.fill, str)
+            if is_made_up if table is None else source.fill not in self._given(index):
+                del labels[source.fill]
+        return (*labels, *([] if source.marker in (None, *labels) else [source.marker]))
+
+    def _given(self, index: int) -> tuple[Hashable, ...]:
+        if self._table is None or self._positions is None:
+            return ()
+        return self._table.labels(self._positions[index])
+
+    def adopt_labels(self, inner: Ensemble, place: str) -> bool:
+        """Give their labels to inputs that reach the last step as categories. Are there any?"""
+        category, found = dict(self.form.category), False
+        for index, (column, seen) in enumerate(zip(self.columns, inner.features, strict=True)):
+            source, own = column.source, self.features[column.source]
+            found |= seen.categories is not None
+            if seen.categories is None or column.discrete or self.sources[source].labels:
+                continue
+            if column.path:
+                raise UnsupportedModelError(
+                    f"{place.capitalize()} takes {own.name!r} as categorical after it has been "
+                    "transformed as a number. Pass it through unchanged, or encode it."
+                )
+            labels = seen.categories
+            if index in inner.form.category:
+                category[source] = inner.form.category[index]
+            elif own.categories is None:
+                labels = sorted_labels({*self._given(source), *labels})
+            self.features[source] = own._replace(categories=labels)
+        self.form = self.form._replace(category=category)
+        return found
+
+    def rows(self, numbers: dict[int, np.ndarray] | None = None) -> np.ndarray:
+        """Encoded rows that count through each feature's labels, or its given numbers."""
+        values = {
+            i: np.arange(len(f.categories)) for i, f in enumerate(self.features) if f.categories
+        }
+        values |= numbers or {}
+        rows = np.tile(self.usual, (max(map(len, values.values()), default=1), 1))
+        for index, own in values.items():
+            rows[:, index] = np.resize(own, len(rows))
+        for index in filter(self.is_float32, range(len(self.features))):
+            rows[:, index] = rows[:, index].astype(np.float32)
+        return rows
+
+    def is_float32(self, index: int) -> bool:
+        return self.form.dtypes is not None and self.form.dtypes[index] == np.float32
+
+    def _sample(self) -> Any:
+        return self.form.build(self.rows()[:1], self.features)
+
+    def transform(self, encoded: np.ndarray) -> Table:
+        rows = self.form.build(encoded, self.features)
+        for name, step in self._steps:
+            try:
+                rows = step.transform(rows)
+            except (TypeError, ValueError) as error:
+                hint = " Pass the training rows as `data`." if self._table is None else ""
+                raise UnsupportedModelError(
+                    f"The pipeline's step {name!r} failed on rows made to probe it: {error}{hint}"
+                ) from error
+        return Table(rows, "the last step's input")
+
+
+def read_pipeline(model: Any, table: Table | None) -> Reading:
+    *steps, (name, last) = model.steps
+    steps = [(name, step) for name, step in steps if not is_skipped(step)]
+    place = f"the pipeline's step {name!r}"
+    if not steps:
+        return read_member(last, table, place)
+    if not hasattr(steps[0][1], "n_features_in_"):
+        raise unfitted(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about rows that the user never passed
+        inputs = _Inputs(steps, table)
+        inner = _read_last(inputs, last, place, has_data=table is not None)
+        ensemble = _on_inputs(inputs, inner.ensemble)
+    predict = model.score_samples if hasattr(model, "score_samples") else public_method(model)
+    return Reading(ensemble, inner.rounding, predict, dtype=inner.dtype)
+
+
+def _read_last(inputs: _Inputs, last: Any, place: str, has_data: bool) -> Reading:
+    """Read the last step, with transformed rows as its data wherever it needs those."""
+    rows = inputs.transform(inputs.rows())
+    # Without data, a column that passes through as a category is still a mere number in the rows.
+    is_usable = has_data or rows.sparse or all(c.discrete or c.path for c in inputs.columns)
+    inner = read_member(last, rows if is_usable else None, place)
+    if len(inner.ensemble.features) != len(inputs.columns):
+        raise UnsupportedModelError(
+            f"treeopt expected the pipeline to make {len(inputs.columns)} columns, but {place} "
+            f"takes {len(inner.ensemble.features)}."
+        )
+    if inputs.adopt_labels(inner.ensemble, place):
+        inner = read_member(last, inputs.transform(inputs.rows()), place)
+    return inner
+
+
+def _on_inputs(inputs: _Inputs, inner: Ensemble) -> Ensemble:
+    features, sources = inputs.features, inputs.sources
+    # A column is read off the probe rows if its source has labels, whatever happens to them.
+    columns = [
+        column._replace(discrete=True) if features[column.source].categories else column
+        for column in inputs.columns
+    ]
+    low, high = input_ranges(columns, inner.features, len(features))
+    inputs.usual = np.clip(inputs.usual, low, high)
+    markers = {
+        index: cuts.rounding_to(source.marker) if inputs.is_float32(index) else (source.marker,) * 2
+        for index, source in enumerate(sources)
+        if source.marker is not None and features[index].categories is None
+    }
+    binned = {c.source for c in columns if c.discrete and not features[c.source].categories}
+    edges = bin_edges({i: sources[i] for i in binned | markers.keys()}, markers, low, high)
+    rows = inputs.rows({i: _within(own, low[i], high[i]) for i, own in edges.items() if len(own)})
+    missing = np.where([feature.accepts_missing for feature in features], np.nan, rows[0])
+    seen = read_table(inputs.transform(np.vstack([rows, missing])), inner.features).dense()
+
+    for column, own, if_missing in zip(columns, inner.features, seen[-1], strict=True):
+        feature = features[column.source]
+        if np.isnan(if_missing) and not own.accepts_missing:
+            feature = feature._replace(accepts_missing=False)
+        if own.sentinel is not None and not (column.discrete or column.path) and column.holds_nan:
+            feature = feature._replace(sentinel=own.sentinel, hole=own.hole)
+        features[column.source] = feature
+    ranges = zip(features, low.tolist(), high.tolist(), strict=True)
+    result = tuple(feature._replace(low=least, high=most) for feature, least, most in ranges)
+    trees = carry_back(inner.trees, columns, result, seen, edges, markers)
+    return replace(inner, features=result, trees=trees, form=inputs.form)
+
+
+def _within(edges: np.ndarray, low: float, high: float) -> np.ndarray:
+    """A number within each of the bins that end at `edges`, and within the one beyond."""
+    reach = 1 + np.abs(edges).max()
+    ends = np.clip([edges[0] - reach, *edges, edges[-1] + reach], low, high)
+    return np.maximum(ends[:-1] / 2 + ends[1:] / 2, [low, *np.nextafter(edges, np.inf)])

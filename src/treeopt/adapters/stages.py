@@ -1,0 +1,107 @@
+"""Carrying cuts back through a monotone transformer, exactly, by bisection over the floats."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from treeopt.trees import ragged
+
+HUGE = float(np.finfo(np.float64).max)
+_SIGN = np.uint64(1 << 63)
+_CHEAP_ENTRIES = 20_000  # up to this size, a transform's time is mostly its fixed overhead
+
+
+@dataclass(eq=False)
+class Stage:
+    """A fitted transformer that maps each of its columns by a monotone function of its own."""
+
+    transformer: Any
+    sample: Callable[[], Any]  # one row of its input, in the form in which that arrives
+    direction: int = 1  # -1 if the functions fall
+    least: float = -HUGE  # it raises on smaller inputs
+
+    def pull_back(self, columns: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+        """For cuts on outputs, the cuts on inputs that part them in the same way.
+
+        Under a falling function, inputs up to the returned cut are the outputs above the given
+        one. An input that the function is not defined for counts as if its output were infinite.
+        """
+        if self.direction < 0:
+            cuts = np.nextafter(-cuts, -np.inf)
+        # Complex numbers sort by their real part first, far quicker than rows do.
+        pairs = np.empty(len(cuts), complex)
+        pairs.real, pairs.imag = columns, cuts
+        pairs, inverse = np.unique(pairs, return_inverse=True)
+        columns = pairs.real.astype(np.intp)
+        _, rows = ragged(np.bincount(columns))
+        targets = np.zeros((rows.max() + 1, len(self._anchor)))
+        targets[rows, columns] = pairs.imag
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about overflow at the inputs tried
+            return self._last_at_most(targets)[rows, columns][inverse]
+
+    def _last_at_most(self, targets: np.ndarray) -> np.ndarray:
+        """The largest input whose rising output is at most each target, found digit by digit."""
+        bits = next((b for b in (4, 2) if targets.size << b <= _CHEAP_ENTRIES), 1)
+        digits = np.arange(1, 1 << bits, dtype=np.uint64)[:, None, None]
+        found = np.zeros(targets.shape, np.uint64)
+        for shift in np.arange(64 - bits, -1, -bits).astype(np.uint64):
+            holds = self._rising(_from_rank(found + (digits << shift))) <= targets
+            found += holds.sum(axis=0).astype(np.uint64) << shift
+        return _from_rank(found)
+
+    def _rising(self, inputs: np.ndarray) -> np.ndarray:
+        """The outputs times the direction; infinite beyond the inputs that have one."""
+        most = float(np.finfo(self._dtype).max)
+        least = max(self.least, -most) if self.least < 0 else float(np.finfo(self._dtype).tiny)
+        taken = np.clip(inputs, least, most)
+        outputs = self._transform(taken.reshape(-1, inputs.shape[-1])).reshape(inputs.shape)
+        is_defined = (taken == inputs) & ~np.isnan(outputs)
+        beyond = np.where(inputs < self._anchor, -np.inf, np.inf)
+        return np.where(is_defined, outputs * self.direction, beyond)
+
+    def _transform(self, rows: np.ndarray) -> np.ndarray:
+        """The real transform, in the form and precision that it has within the pipeline."""
+        like, given = self._like, rows.astype(self._dtype)
+        if hasattr(like, "columns"):
+            is_pandas = hasattr(like, "iloc")
+            names = {"columns": like.columns} if is_pandas else {"schema": like.columns}
+            given = type(like)(given, **names)
+        elif hasattr(like, "toarray"):
+            given = type(like)(given)
+        return _dense(self.transformer.transform(given))
+
+    @cached_property
+    def _like(self) -> Any:
+        return self.sample()
+
+    @cached_property
+    def _dtype(self) -> Any:
+        like = self._like if hasattr(self._like, "dtype") else np.asarray(self._like)
+        return np.float32 if like.dtype == np.float32 else np.float64
+
+    @cached_property
+    def _anchor(self) -> np.ndarray:
+        """For each column, an input for which the function is defined."""
+        given = _dense(self._like)
+        tries = np.outer([0.5, 1e3, 1e9, -0.5, -1e3, -1e9], np.ones(given.shape[1]))
+        tries = np.vstack([np.nan_to_num(given, nan=0.5), tries])
+        tries[tries < self.least] = 0.5
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            first = np.isfinite(self._transform(tries)).argmax(axis=0)
+        return tries[first, np.arange(len(first))]
+
+
+def _dense(rows: Any) -> np.ndarray:
+    return np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows, np.float64)
+
+
+def _from_rank(ranks: np.ndarray) -> np.ndarray:
+    """The floats in rising order, as counted by uint64. Infinities replace the NaN at both ends."""
+    numbers = np.where(ranks >= _SIGN, ranks ^ _SIGN, ~ranks).view(np.float64)
+    return np.where(np.isnan(numbers), np.copysign(np.inf, numbers), numbers)
