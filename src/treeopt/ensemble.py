@@ -204,7 +204,7 @@ class Ensemble:
 
     def scores(self, encoded: np.ndarray) -> np.ndarray:
         """The float64 sums of leaves, shape (rows, scores)."""
-        encoded = np.require(encoded, np.float64, "CW")
+        encoded = np.require(encoded, np.float64, ["C", "W"])
         scores = np.tile(self.base, (len(encoded), 1))
         step = max(_BATCH // max(len(self.trees.root), 1), 1)
         for start in range(0, len(encoded), step):

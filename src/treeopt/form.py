@@ -45,6 +45,7 @@ class Form(NamedTuple):
         if not labelled and len(set(dtypes)) == 1:
             frame = pd.DataFrame(_narrow(encoded, dtypes[0]), copy=True)
         else:
+            columns: dict[int, Any]
             columns = {i: _narrow(encoded[:, i], dtype) for i, dtype in enumerate(dtypes)}
             for index, column in labelled.items():
                 # Left to itself, pandas would turn None into NaN.

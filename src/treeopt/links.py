@@ -1,7 +1,6 @@
 """The functions that turn a sum of leaves into a prediction. None of them ever falls."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -41,10 +40,6 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return odds / odds.sum(axis=-1, keepdims=True)
 
 
-class Complement(NamedTuple):
+def complement(link: Link | None, negated: np.ndarray) -> np.ndarray:
     """The probability of a binary classifier's first class, from the negated score."""
-
-    link: Link | None
-
-    def __call__(self, negated: np.ndarray) -> np.ndarray:
-        return 1 - (-negated if self.link is None else self.link(-negated))
+    return 1 - (-negated if link is None else link(-negated))

@@ -116,9 +116,9 @@ class Table:
             loose = {name: position for position, name in enumerate(stored) if counts[name] == 1}
             positions = [exact.get(name, loose.get(_as_stored(name), -1)) for name in names]
         if len(exact) < self.width:
-            counts = Counter(self.names)
+            repeats = Counter(self.names)
             for name in (self.names[position] for position in positions if position >= 0):
-                if counts[name] > 1:
+                if repeats[name] > 1:
                     raise InputError(f"`{self.name}` has several columns named {name!r}.")
         return np.array(positions, np.intp)
 
@@ -219,7 +219,7 @@ def read_table(
         if direct.any():
             block = table.numbers(positions[direct])
             values[:, direct] = block.toarray() if table.sparse else block
-        for index in np.flatnonzero(present & ~direct):
+        for index in np.flatnonzero(present & ~direct).tolist():
             values[:, index] = table.encode(positions[index], features[index], strict)
     boolean, float32 = direct & (codes == "?"), direct & (codes == "f")
     integer = direct & ~float32 & (codes != "d")
@@ -269,7 +269,7 @@ def _is_sparse(data: Any) -> bool:
 
 def _frame_or_array(data: Any, name: str) -> Any:
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(np.float64).filled(np.nan)
+        data = np.ma.filled(data.astype(np.float64), np.nan)
     if isinstance(data, np.ndarray) and data.dtype.names is None:
         return np.atleast_2d(np.asarray(data))
     import pandas as pd

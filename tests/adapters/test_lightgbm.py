@@ -141,9 +141,15 @@ def test_linear_leaves_are_refused():
     ("old", "new"),
     [("version=v4", "version=v5"), ("=regression", "=futuristic"), ("\nthreshold=", "\nborder=")],
 )
-def test_unknown_format_is_refused(old, new):
+def test_unknown_format_is_refused(old, new, monkeypatch):
     booster = regressor(*sample()).booster_
     text = booster.model_to_string().replace(old, new)
-    booster.model_to_string = lambda **options: text
+    monkeypatch.setattr("treeopt.adapters.lightgbm._dump", lambda booster: text)
     with pytest.raises(treeopt.UnsupportedModelError, match="does not know"):
         treeopt.optimize(booster)
+
+
+def test_text_longer_than_the_first_buffer(monkeypatch):
+    monkeypatch.setattr("treeopt.adapters.lightgbm._ROOM", 100)
+    X, y = sample()
+    check(Case(regressor(X, y), X), solvers=["search"])

@@ -139,7 +139,7 @@ def test_soft_voting_of_forests():
 def test_mean_of_links_is_refused():
     X, y = sample()
     members = [("tree", DecisionTreeClassifier()), ("boosted", xgb.XGBClassifier(**SMALL))]
-    with pytest.raises(treeopt.UnsupportedModelError, match="member 'boosted'.* nonlinear"):
+    with pytest.raises(treeopt.UnsupportedModelError, match=r"member 'boosted'.* nonlinear"):
         treeopt.optimize(ensemble.VotingClassifier(members, voting="soft").fit(X, y > 0))
 
 

@@ -274,7 +274,7 @@ def test_steps_that_are_refused(step, message):
 
 def test_refused_last_step_is_named_with_its_place():
     model = make_pipeline(pre.StandardScaler(), xgb.XGBRegressor(booster="gblinear"))
-    with pytest.raises(treeopt.UnsupportedModelError, match="step 'xgbregressor'.*gblinear"):
+    with pytest.raises(treeopt.UnsupportedModelError, match=r"step 'xgbregressor'.*gblinear"):
         treeopt.optimize(model.fit(*sample()))
 
 

@@ -21,7 +21,7 @@ _LINKS = {"identity": None, "exp": links.exp, "sigmoid": links.sigmoid, "softmax
 
 def read_arrays(
     given: Sequence[Mapping[str, Any]],
-    names: int | Sequence[Hashable],
+    names: Any,
     categories: Mapping[Hashable, Sequence[Hashable]],
     base: float | Sequence[float],
     link: str,

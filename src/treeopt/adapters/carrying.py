@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,9 @@ def bin_edges(
     owner = np.array([column.source for column in columns], np.intp)[which]
     edges = {}
     for index in sources:
-        around = [_below(markers[index][0]), markers[index][1]] if index in markers else []
+        around: list[Any] = (
+            [_below(markers[index][0]), markers[index][1]] if index in markers else []
+        )
         own = np.union1d(cuts[owner == index], around)
         edges[index] = own[(low[index] <= own) & (own < high[index])]
     return edges

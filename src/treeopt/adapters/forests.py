@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def _read_average(model: Any, members: Sequence[Any]) -> Reading:
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         # The forest's own method spends a hundred times as long on handing out the trees.
         rows = encoded.astype(np.float32, order="C")
-        total = sum(structure.predict(rows) for structure in structures)
+        total = reduce(np.add, (structure.predict(rows) for structure in structures))
         return total.reshape(len(rows), -1)[:, columns] / len(members)
 
     return Reading(ensemble, sum_rounding(trees, base), partial(_predict, model), predict_encoded)

@@ -1,5 +1,6 @@
 """Reading LightGBM boosters and their scikit-learn wrappers, from the model's text."""
 
+import ctypes
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 
 from treeopt import links
 from treeopt.adapters.reading import (
+    HALFWAY,
     Head,
     Reading,
     alike_features,
@@ -35,6 +37,7 @@ _LINKS: dict[str, links.Link | None] = {
     **dict.fromkeys(["binary", "multiclassova", "cross_entropy"], links.sigmoid),
     "cross_entropy_lambda": links.softplus,
 }
+_ROOM = 1 << 24  # bytes for the text; memory costs nothing until it is written
 _ZERO = float(np.float32(1e-35))  # inputs no larger than this count as 0
 _CATEGORICAL, _DEFAULT_LEFT = 1, 2  # bits of `decision_type`; the next two say what is missing
 _NOTHING_MISSING, _ZERO_MISSING, _NAN_MISSING = range(3)
@@ -82,7 +85,7 @@ def read_wrapper(model: Any, table: Table | None) -> Reading:
 
 
 def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
-    text = _Text(booster.model_to_string())  # like `predict`, this stops at the best iteration
+    text = _Text(_dump(booster))
     if text.has_linear_leaves():
         raise UnsupportedModelError(
             "This LightGBM model has linear leaves, but treeopt needs one constant value per leaf. "
@@ -119,13 +122,29 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         rows = encoded.copy()
         for index, seen in numbers.items():
-            rows[:, index] = np.append(seen, np.nan)[
-                np.nan_to_num(rows[:, index], nan=-1).astype(int)
-            ]
+            is_given = ~np.isnan(rows[:, index])
+            rows[is_given, index] = seen[rows[is_given, index].astype(np.intp)]
         return predict(rows)
 
     public = predict if wrapper is None else public_method(wrapper)
     return Reading(ensemble, sum_rounding(trees, base), public, predict_encoded)
+
+
+def _dump(booster: Any) -> str:
+    """The model's text, which like `predict` stops at the best iteration.
+
+    `model_to_string` writes it twice if it is over 1 MB, so this calls the C API with more room.
+    """
+    from lightgbm.basic import _LIB, _safe_call
+
+    buffer, length = np.empty(0, np.uint8), ctypes.c_int64(_ROOM)
+    while length.value > len(buffer):
+        buffer = np.empty(length.value, np.uint8)
+        rounds, room = ctypes.c_int(booster.best_iteration), ctypes.c_int64(len(buffer))
+        address = ctypes.c_void_p(buffer.ctypes.data)
+        save = _LIB.LGBM_BoosterSaveModelToString
+        _safe_call(save(booster._handle, 0, rounds, 0, room, ctypes.byref(length), address))
+    return str(buffer.data[: length.value], "utf-8")
 
 
 def _predict(booster: Any, n_outputs: int, rows: Any) -> np.ndarray:
@@ -274,6 +293,5 @@ def _read_head(objective: str, n_scores: int, classes: Any) -> Head:
     if name == "binary" or (classes is not None and name != "custom" and n_scores == 1):
         if classes is not None and len(classes) == 1:
             classes = [classes[0], None]
-        boundary = {None: 0.5, links.softplus: math.log(math.expm1(0.5))}.get(link, 0.0)
-        return binary_head((0, 1) if classes is None else classes, link, scale, boundary)
+        return binary_head((0, 1) if classes is None else classes, link, scale, HALFWAY[link])
     return separate_head(n_scores, link, classes if n_scores > 1 else None)

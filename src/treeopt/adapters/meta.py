@@ -118,7 +118,7 @@ def _average(
             )
         # Members are fitted on the classes' indices, and a bagged one may have missed some.
         matrix = np.zeros((len(ensemble.base), width))
-        matrix[:, list(ensemble.classes or [0])] = np.transpose(
+        matrix[:, np.array(ensemble.classes or [0])] = np.transpose(
             [o.weights for o in ensemble.outputs]
         )
         matrix *= weight

@@ -60,8 +60,10 @@ class _Inputs:
     def _labels(self, index: int, source: Source) -> tuple[Hashable, ...] | None:
         table, positions = self._table, self._positions
         if not source.labels:
-            is_text = table is not None and positions is not None
-            return self._given(index) if is_text and table.holds_labels(positions[index]) else None
+            is_text = (
+                table is not None and positions is not None and table.holds_labels(positions[index])
+            )
+            return self._given(index) if is_text else None
         labels = dict(source.labels)
         # An imputer's constant is the encoder's name for missing, unless the data has it too.
         if source.fill in labels and len(labels) > 1:

@@ -1,18 +1,30 @@
 """What every reader returns, and the parts that they build it from."""
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeopt import links
 from treeopt.ensemble import Ensemble, Feature, Output
 from treeopt.errors import UnsupportedModelError
-from treeopt.links import Complement, Link, sigmoid
+from treeopt.links import Link
 from treeopt.trees import Trees
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+# A booster's wrapper predicts the second class where the link is over one half, whatever it is.
+HALFWAY: dict[Link | None, float] = {
+    None: 0.5,
+    links.sigmoid: 0.0,
+    links.step: 0.0,
+    links.exp: math.log(0.5),
+    links.softplus: math.log(math.expm1(0.5)),
+    links.signed_square: math.sqrt(0.5),
+}
 
 
 class Reading(NamedTuple):
@@ -46,10 +58,12 @@ def softmax_head(n_scores: int, classes: Any = None) -> Head:
 
 
 def binary_head(
-    classes: Any, link: Link | None = sigmoid, scale: float = 1.0, boundary: float = 0.0
+    classes: Any, link: Link | None = links.sigmoid, scale: float = 1.0, boundary: float = 0.0
 ) -> Head:
     """Two classes from one score. The second is predicted where the score is over `boundary`."""
-    first = Output(np.array([-scale]), link if link is sigmoid else Complement(link))
+    first = Output(
+        np.array([-scale]), link if link is links.sigmoid else partial(links.complement, link)
+    )
     decision = np.array([[0.0, boundary], [1.0, 0.0]])
     return Head((first, Output(np.array([scale]), link)), python_labels(classes), decision)
 

@@ -1,8 +1,8 @@
 """Reading a TransformedTargetRegressor, whose inverse transform becomes part of the link."""
 
 import warnings
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,8 @@ _HUGE = float(np.finfo(np.float64).max)
 _NODE_LIMIT = 100_000  # for bounding the predictions; a limit of time would not repeat
 
 
-class _Inverse(NamedTuple):
+@dataclass(frozen=True)
+class _Inverse:
     """The inverse transform of one output as a rising link, held level outside its range."""
 
     steps: tuple[Any, ...]
@@ -56,7 +57,7 @@ class _Inverse(NamedTuple):
             ends = self.undo(step, ends)
             if np.isnan(ends).any():
                 raise TypeError("it is not defined at an end")
-        return self._replace(direction=direction)
+        return replace(self, direction=direction)
 
 
 def read_transformed_target(model: Any, table: Table | None) -> Reading:
@@ -92,7 +93,7 @@ def _steps(transformer: Any) -> tuple[Any, ...]:
         if _kind(step) is None:
             raise UnsupportedModelError(
                 f"The inverse of {type(step).__name__}, in the TransformedTargetRegressor, cannot "
-                "be shown to be monotone. Use a scaler, a power or quantile transform or a function."
+                "be shown to be monotone. Use a scaler, a power or quantile transform, or `func`."
             )
         if _kind(step) == "sklearn.Pipeline":
             waiting += [part for _, part in step.steps if part not in (None, "passthrough")]
@@ -106,7 +107,7 @@ def _rescaled(inner: Reading, inverses: list[_Inverse]) -> Reading:
     ensemble, trees = inner.ensemble, inner.ensemble.trees
     far = 2.0**200  # so far out that the shift does not blur the slope
     shift, at_far = np.transpose(
-        [i._replace(dtype=np.float64)(np.array([0, far])) for i in inverses]
+        [replace(i, dtype=np.float64)(np.array([0, far])) for i in inverses]
     )
     slope = (at_far - shift) / far
     is_wide = trees.value.shape[1] > 1
@@ -124,7 +125,7 @@ def _monotone(inverse: _Inverse, ensemble: Ensemble) -> _Inverse:
     for find_range in (_any_range, _range_of_leaves, _range_by_search):
         low, high = find_range(ensemble, inverse.column)
         try:
-            return inverse._replace(low=low, high=high).oriented()
+            return replace(inverse, low=low, high=high).oriented()
         except TypeError as error:
             reason = error
     raise UnsupportedModelError(

@@ -11,6 +11,7 @@ from treeopt import links
 from treeopt.adapters import cuts, ubjson
 from treeopt.adapters.reading import (
     FLOAT32_MAX,
+    HALFWAY,
     Head,
     Reading,
     alike_features,
@@ -255,7 +256,5 @@ def _read_head(objective: str, n_scores: int, wrapper: Any) -> Head:
     is_binary = objective in ("binary:logistic", "binary:hinge")
     is_classifier = is_binary if wrapper is None else hasattr(wrapper, "predict_proba")
     if is_classifier and n_scores == 1:
-        # The wrapper predicts the second class where its output is over one half.
-        boundary = 0.5 if link is None else math.log(0.5) if link is links.exp else 0.0
-        return binary_head((0, 1), link, boundary=boundary)
+        return binary_head((0, 1), link, boundary=HALFWAY[link])
     return separate_head(n_scores, link)

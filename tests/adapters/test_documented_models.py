@@ -1,0 +1,149 @@
+"""Every name in the tables of docs/models.md is fitted, and is read or refused as they say."""
+
+import re
+from pathlib import Path
+
+import catboost
+import lightgbm as lgb
+import numpy as np
+import pytest
+import xgboost as xgb
+from oracles import LABELS, sample
+from sklearn.base import clone
+from sklearn.experimental import enable_halving_search_cv  # noqa: F401
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import all_estimators
+
+import treeopt
+from treeopt.adapters.registry import READERS
+
+PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+CLASSES = dict(all_estimators()) | vars(xgb) | vars(lgb) | vars(catboost)
+CLASSES["OptimalTreeClassifier"] = treeopt.OptimalTreeClassifier
+QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1, "iterations": 3}
+X, y = sample()
+LABEL = 1 * (y > 0)
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def table(heading):
+    """The names in backticks in each cell of a section's table."""
+    section = PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]
+    rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
+    return [[re.findall("`(.+?)`", cell) for cell in row] for row in rows[2:]]
+
+
+def build(name, **options):
+    if name not in CLASSES:
+        pytest.skip(f"This scikit-learn has no {name}.")
+    inner = CLASSES["DecisionTree" + ("Classifier" if "Classifier" in name else "Regressor")]()
+    scaler, grid = CLASSES["StandardScaler"](), {"max_depth": [2, 3]}
+    arguments = {
+        "Voting|Stacking|Pipeline": [[("tree", inner)]],
+        "SearchCV": [inner, grid],
+        "Transformed|MultiOutput|Calibrated|FromModel|RFE": [inner],
+        "Frozen": [clone(inner).fit(X, LABEL)],
+        "ColumnTransformer": [[("scaler", scaler, [0, 2])]],
+        "FeatureUnion": [[("scaler", scaler)]],
+    }
+    given = next((value for pattern, value in arguments.items() if re.search(pattern, name)), [])
+    if name.startswith("CatBoost"):
+        return CLASSES[name](QUIET) if name == "CatBoost" else CLASSES[name](**QUIET | options)
+    model = CLASSES[name](*given)
+    small = {"n_estimators": 3, "max_iter": 3, "voting": "soft", "k": 2, "features": "all"}
+    small |= {"n_jobs": 1, "max_depth": 2}
+    own = {key: small[key] for key in small.keys() & model.get_params(deep=False).keys()}
+    return model.set_params(**own | options) if own or options else model
+
+
+def fitted(name):
+    if name == "xgboost.Booster":
+        return fitted("XGBRegressor").get_booster()
+    if name == "lightgbm.Booster":
+        return fitted("LGBMRegressor").booster_
+    group = np.arange(len(X)) // 20
+    ranked = {"XGB": {"qid": group}, "LGB": {"group": [20] * 12}, "Cat": {"group_id": group}}
+    target = np.column_stack([y, y]) if name == "MultiOutputRegressor" else LABEL
+    return build(name).fit(X, target, **(ranked[name[:3]] if "Ranker" in name else {}))
+
+
+SUPPORTED = [(name, methods[0]) for _, names, methods in table("Models") for name in names]
+
+
+@pytest.mark.parametrize(("name", "method"), SUPPORTED)
+def test_supported_model(name, method):
+    model = fitted(name)
+    own = getattr(model, method)(xgb.DMatrix(X) if name == "xgboost.Booster" else X)
+    assert np.ptp(own) > 0
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model).predict(X), own, atol=1e-6)
+
+
+def test_every_reader_is_documented():
+    models = [CLASSES.get(name.rpartition(".")[2]) for name, _ in SUPPORTED]
+    documented = {ancestor.__name__ for model in models if model for ancestor in model.__mro__}
+    assert {kind.split(".")[1] for kind in READERS} <= documented | {"FrozenEstimator"}
+
+
+@pytest.mark.parametrize("name", [name for _, names in table("Pipelines") for name in names])
+def test_supported_step(name):
+    rows = X.mask(X > 1) if name == "MissingIndicator" else X
+    model = make_pipeline(build(name), build("DecisionTreeRegressor")).fit(rows, y)
+    own = model.predict(rows)
+    assert np.ptp(own) > 0
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model).predict(rows), own)
+
+
+class Subclass(xgb.XGBRegressor):
+    def predict(self, X):
+        return -super().predict(X)
+
+
+def refused(name):
+    if "_features" in name:
+        words = sample(LABELS)[0].astype({"b": str})
+        texts = (
+            {
+                "feature_calcers": ["BoW"],
+                "dictionaries": [{"dictionary_id": "Word", "occurrence_lower_bound": "1"}],
+            }
+            if "text" in name
+            else {}
+        )
+        return build("CatBoostRegressor", **{name: ["b"]}, **texts).fit(words, words["b"].str.len())
+    in_front = lambda step: make_pipeline(step, build("DecisionTreeRegressor"))  # noqa: E731
+    special = {
+        'booster="gblinear"': build("XGBRegressor", booster="gblinear"),
+        "linear_tree=True": build("LGBMRegressor", linear_tree=True),
+        'voting="hard"': build("VotingClassifier", voting="hard"),
+        "members with a link": build("BaggingClassifier", estimator=build("XGBClassifier")),
+        "init=LinearRegression()": build(
+            "GradientBoostingRegressor", init=build("LinearRegression")
+        ),
+        "refit=False": build("GridSearchCV", refit=False),
+        "FunctionTransformer(np.sin)": build("FunctionTransformer", func=np.sin),
+        "subclass": Subclass(n_estimators=1),
+    }
+    model = special[name] if name in special else build(name)
+    return (
+        in_front(model) if hasattr(model, "transform") and not hasattr(model, "predict") else model
+    ).fit(X, LABEL)
+
+
+@pytest.mark.parametrize("name", [name for row in table("What is refused") for name in row[0]])
+def test_refused_model(name):
+    with pytest.raises(treeopt.UnsupportedModelError):
+        treeopt.optimize(refused(name))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, _ in SUPPORTED if not re.search(r"\.|Frozen", name)]
+)
+def test_unfitted_model(name):
+    with pytest.raises(treeopt.UnsupportedModelError, match="not fitted"):
+        treeopt.optimize(build(name))
+
+
+@pytest.mark.parametrize("model", [None, "model.json", xgb.XGBRegressor, xgb.Booster()])
+def test_what_is_no_model(model):
+    with pytest.raises(treeopt.TreeoptError):
+        treeopt.Ensemble.from_model(model)
