@@ -13,12 +13,10 @@ import numpy as np
 
 from treeopt.decoding.box import same_leaves
 from treeopt.problem.forest import evaluate, has_inputs, restrict, scores_at
-from treeopt.problem.formulas import Formula
 from treeopt.problem.layout import Layout
 from treeopt.problem.rows import Dial, Goal, write_level
 from treeopt.problem.spans import cell_tops, row_top
 from treeopt.problem.structure import Points, Problem, Rows
-from treeopt.progress import Progress
 from treeopt.solving import Outcome, Run, Solver, Status
 
 _RESOLUTION = 1e-12  # relative; factors closer than this count as one
@@ -42,6 +40,13 @@ def solve_product(
     return _ProductSearch(layout, goal, solver, problem, run).solve()
 
 
+def product_values(goal: Goal, problem: Problem, points: Points) -> np.ndarray:
+    """`row 0 * goal.dial` at each of several points."""
+    assert goal.dial is not None
+    predictions = goal.dial.values(goal.dial.level(scores_at(problem, points.cell)))
+    return evaluate(problem, points)[:, 0] * predictions
+
+
 class _ProductSearch:
     def __init__(
         self, layout: Layout, goal: Goal, solver: Solver, problem: Problem, run: Run
@@ -49,11 +54,14 @@ class _ProductSearch:
         assert goal.dial is not None
         assert goal.shift is not None
         self.layout, self.solver, self.problem, self.run = layout, solver, problem, run
-        self.shift = goal.shift
-        formula: Formula = goal.dial.formula
-        self.dials = {1.0: goal.dial, -1.0: Dial(layout, formula.times(-1.0))}
-        self.inner = Run(run.clock, run.threads, progress=Progress(False))
-        self.best, self.point = run.cutoff - self.shift, None
+        self.goal, self.shift = goal, goal.shift
+        self.dials = {1.0: goal.dial, -1.0: Dial(layout, goal.dial.formula.times(-1.0))}
+        self.inner = Run(
+            run.clock,
+            run.threads,
+        )
+        self.best = run.cutoff - self.shift
+        self.point: Points | None = None
         self.nodes = self.generated = 0
         self.open: list[_Range] = []
 
@@ -140,30 +148,25 @@ class _ProductSearch:
         signs = np.array([1.0] * len(rows.constant) + [side, -side])
         constant = rows.constant[picked] * signs
         constant[-2:] += -low, high
-        arrays = (array[picked] * signs[:, None] for array in rows[1:4])
-        return within._replace(rows=Rows(constant, *arrays, rows.softmax))
+        weights, slope, offset = (array[picked] * signs[:, None] for array in rows[1:4])
+        return within._replace(rows=Rows(constant, weights, slope, offset, rows.softmax))
 
     def _stretch(self, point: Points, side: float, direction: float) -> tuple[float, Status]:
         """Push `side * factor` in a direction without leaving the point's leaves."""
         problem, cells = self.problem, self.problem.cells
         box = restrict(problem, same_leaves(problem, point.cell, self.layout.cell_feature))
-        signs = np.ones(len(box.rows.constant))
-        signs[0] = side * direction
-        arrays = (array * signs[:, None] for array in box.rows[1:4])
-        rows = Rows(box.rows.constant * signs, *arrays, box.rows.softmax)
+        rows = box.rows.with_objective_times(side * direction)
         found = self._solve(box._replace(rows=rows), -math.inf)
         cell, x = found.point or point
         point = Points(cell, np.clip(np.nan_to_num(x), cells.low[cell], cells.high[cell]))
-        self._offer_best(Points(point.cell[None], point.x[None]), is_feasible=True)
+        self._offer_best(Points(point.cell[None], point.x[None]))
         status = Status.OPTIMAL if found.status == Status.INFEASIBLE else found.status
         return side * float(evaluate(problem, point)[0]), status
 
-    def _offer_best(self, points: Points, is_feasible: bool = False) -> None:
+    def _offer_best(self, points: Points) -> None:
         if not len(points.cell):
             return
-        rows, dial = evaluate(self.problem, points), self.dials[1.0]
-        values = rows[:, 0] * dial.values(dial.level(scores_at(self.problem, points.cell)))
-        values[~(is_feasible | (rows[:, 1:] >= 0).all(axis=1))] = -np.inf
+        values = product_values(self.goal, self.problem, points)
         if values[index := values.argmax()] > self.best:
             self.best, self.point = (
                 float(values[index]),
@@ -179,7 +182,4 @@ class _ProductSearch:
 
 def _maximising(problem: Problem, dial: Dial) -> Problem:
     """The problem with a dial's level in place of row 0."""
-    constant, weights, slope, offset = (array.copy() for array in problem.rows[:4])
-    constant[0] = slope[0] = offset[0] = 0.0
-    rows = Rows(constant, weights, slope, offset, problem.rows.softmax)
-    return problem._replace(rows=write_level(rows, 0, dial))
+    return problem._replace(rows=write_level(problem.rows.with_objective_times(0.0), 0, dial))

@@ -47,24 +47,24 @@ class Interval:
         elif math.isinf(self.high):
             text = f"{low} or more"
         else:
-            text = low if self.low == self.high else f"{low} to {high}"
+            text = low if low == high else f"{low} to {high}"
         return text + ", or missing" * self.missing
 
-    def show(self, value: float) -> str:
+    def show(self, value: float, digits: int = _DIGITS) -> str:
         """A short decimal in the range that is close to `value`, beside the range's width."""
         if not math.isfinite(value) or (value == int(value) and abs(value) < 1e15):
             return str(int(value)) if math.isfinite(value) else str(value)
-        reach = (self.high - self.low) / 10
-        for digits in range(_DIGITS, 17):
+        reach = max((self.high - self.low) / 10, abs(value) * 2.0**-23)
+        for precision in range(digits, 17):
             below, above = (
-                float(Context(digits, rounding).plus(Decimal(value)))
+                float(Context(precision, rounding).plus(Decimal(value)))
                 for rounding in (ROUND_FLOOR, ROUND_CEILING)
             )
             for shown in sorted((below, above), key=lambda shown: abs(shown - value)):
                 if self.low <= shown <= self.high and abs(shown - value) <= reach:
                     return repr(shown).removesuffix(".0")
         is_single = abs(value) < 1e38 and float(np.float32(value)) == value
-        return str(np.float32(value)) if is_single and not reach else repr(value)
+        return str(np.float32(value)) if is_single and self.low == self.high else repr(value)
 
 
 @dataclass(frozen=True, slots=True)

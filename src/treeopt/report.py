@@ -39,7 +39,8 @@ def summarise(result: "Result", task: Task, point: Points) -> Summary:
     has_term = np.logical_or.reduceat(rows.slope.any(axis=0) | rows.offset.any(axis=0), starts)
     was = dict(zip(*(part.tolist() for part in layout.origin), strict=True))
 
-    free, groups = set(result.free), {"shown": [], "Fixed": [], "Unchanged": [], "Free": []}
+    free = set(result.free)
+    groups: dict[str, list[int]] = {"shown": [], "Fixed": [], "Unchanged": [], "Free": []}
     for index, name in enumerate(names):
         if index in was:
             is_same = np.array_equal(was[index], point.x[index], equal_nan=True)
@@ -125,7 +126,7 @@ def _headline(result: "Result") -> str:
 def _value(result: "Result", name: Any) -> str:
     value, values = result.x[name], result.ranges[name]
     if isinstance(values, Interval) and isinstance(value, float) and not is_missing(value):
-        return values.show(value)
+        return values.show(value, digits=7)
     return _text(value)
 
 

@@ -22,13 +22,14 @@ from treeopt.expressions import (
 from treeopt.problem.domain import Limits
 from treeopt.problem.forest import evaluate, scores_at
 from treeopt.problem.formulas import Formula, Probe, Requirement, Resolver, read_space
+from treeopt.problem.known import known_points
 from treeopt.problem.layout import Layout
 from treeopt.problem.rows import LINK_ROUNDING, Dial, Goal, build_rows, state_goal
 from treeopt.problem.shortcuts import apply_as_bounds, is_bound
 from treeopt.problem.space import Space
 from treeopt.problem.spans import close_ends, row_top
 from treeopt.problem.structure import Points, Problem
-from treeopt.product import solve_product
+from treeopt.product import product_values, solve_product
 from treeopt.solving import Outcome, Run, Solver, Status
 
 TOLERANCE = 1e-10  # relative to the largest number in a constraint
@@ -94,8 +95,9 @@ class Task:
             return Answer(Status.INFEASIBLE, math.nan, -goal.sign * math.inf)
         problem = self.solver_problem()
         run = replace(run, to_user=goal.to_user)
+        objective = partial(product_values, goal) if goal.is_product else None
         if run.known is None and self.layout.space.table is not None:
-            run.known = partial(self.layout.known_points, problem)
+            run.known = partial(known_points, self.layout.space, problem, run.clock, objective)
         solve = (
             partial(solve_product, self.layout, goal, solver) if goal.is_product else solver.solve
         )
@@ -173,9 +175,7 @@ class Task:
                 slack[row] = probe.value(requirement.formula)
         if self.goal.is_product:
             assert self.goal.dial is not None
-            signs = np.ones((len(slack), 1))
-            signs[0] = np.sign(probe.value(self.goal.dial.formula))
-            rows = rows._replace(slope=rows.slope * signs, offset=rows.offset * signs)
+            rows = rows.with_objective_times(np.sign(probe.value(self.goal.dial.formula)))
         return tidy_within(box, rows, start, preferred, slack)
 
     def _check_predictions(self, point: Points, probe: Probe) -> None:
@@ -248,11 +248,13 @@ def sense_sign(sense: str) -> float:
 def _tightened(
     problem: Problem, point: Points, shortfalls: dict[int, float], margins: np.ndarray
 ) -> Problem:
-    """Move each broken row just past the point. Its margin grows each time, in place."""
+    """Move each broken row to exclude the point, by a margin that grows each time, in place."""
     constant, values = problem.rows.constant.copy(), evaluate(problem, point)
     for row, shortfall in shortfalls.items():
-        is_repeat = values[row] < 0 < margins[row]  # the solver's tolerance let it through
-        size = max(abs(constant[row]), abs(values[row] - constant[row])) or 1.0
-        margins[row] = max(margins[row] * (10 if is_repeat else 2), TOLERANCE * size)
-        constant[row] -= max(values[row] + shortfall, 0.0) + margins[row]
+        least = TOLERANCE * (max(abs(constant[row]), abs(values[row] - constant[row])) or 1.0)
+        # The first correction of a sum only cancels the rounding, so the same leaves stay open.
+        margin = max(margins[row], least) if margins[row] or not shortfall else -least / 100
+        constant[row] -= max(values[row] + shortfall, 0.0) + margin
+        is_repeat = values[row] < 0  # the solver's tolerance let the point through
+        margins[row] = max(margin, least) * (10 if is_repeat else 2)
     return problem._replace(rows=problem.rows._replace(constant=constant))

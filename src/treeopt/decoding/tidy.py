@@ -5,11 +5,10 @@ import numpy as np
 from treeopt.decoding.box import Box
 from treeopt.problem.cells import locate
 from treeopt.problem.domain import Kinds
-from treeopt.problem.space import FLOAT32_MAX, Space
+from treeopt.problem.space import FLOAT32_MAX
 from treeopt.problem.structure import Points, Rows
 
 _NOISE = 1e-13  # relative to a row's terms: how far tidying may break it
-_BLOCK = 1 << 20  # entries of `data` read at a time
 _PARTNERS = 16
 _SHORT = 6  # significant digits
 # Steps to round to, for a range between 1 and 10 wide: 10, 5, 1 and 0.1.
@@ -30,7 +29,7 @@ def preferred_input(box: Box, cell: np.ndarray) -> Points:
     target[narrowed] = roundest(low[narrowed], high[narrowed], cells.integer[narrowed])
     usual = np.flatnonzero(is_usual & ((low < high) | (cells.start[1:] - cells.start[:-1] > 1)))
     if len(usual):
-        target[usual] = typical(layout.space, usual)
+        target[usual] = layout.space.typical(usual)
     point = box.nearest(_typed(target, layout.kinds, slice(None)))
     features, origin = layout.origin
     if len(features):
@@ -46,8 +45,8 @@ def roundest(low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> np.ndarr
     with np.errstate(all="ignore"):
         start, stop = low, high
         if np.isinf(high - low).any():  # stay near the finite end of an open range
-            start = np.where(np.isinf(low), high - np.maximum(np.abs(high) / 8, 1.0), low)
-            stop = np.where(np.isinf(high), low + np.maximum(np.abs(low) / 8, 1.0), high)
+            start = np.where(np.isinf(low), high - np.maximum(np.abs(high) / 8, 1.5), low)
+            stop = np.where(np.isinf(high), low + np.maximum(np.abs(low) / 8, 1.5), high)
             start, stop = np.fmax(start, -FLOAT32_MAX), np.fmin(stop, FLOAT32_MAX)
         middle = start / 2 + stop / 2
         exponent = np.floor(np.log10(stop - start)) + _COARSER
@@ -58,31 +57,9 @@ def roundest(low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> np.ndarr
         single = candidates.astype(np.float32)
         fits = (low <= candidates) & (candidates <= high) & (low <= single) & (single <= high)
         fits &= ~integer | (candidates == np.rint(candidates))
+        fits[1:5] &= (start <= candidates[1:5]) & (candidates[1:5] <= stop)
         fits[6] = True
     return candidates[fits.argmax(axis=0), np.arange(len(low))] + 0.0
-
-
-def typical(space: Space, features: np.ndarray) -> np.ndarray:
-    """The median or mode of some features in `data`; 0 where there is none."""
-    values = np.zeros(len(features))
-    if space.table is None:
-        return values
-    step = max(_BLOCK // space.table.n_rows, 1)
-    for begin in range(0, len(features), step):
-        block = features[begin : begin + step]
-        rows, least = space.observed(block), space.extent[0].take(block, mode="clip")
-        # Most columns of a wide table are mostly zero, and those need no sorting.
-        is_least = 2 * np.count_nonzero(rows == least, axis=0) > len(rows)
-        values[begin : begin + step][is_least] = least[is_least]
-        for position in np.flatnonzero(~is_least).tolist():
-            column = rows[:, position]
-            if len(column := np.sort(column[np.isfinite(column)])):
-                middle = column[(len(column) - 1) // 2] / 2 + column[len(column) // 2] / 2
-                is_number = space.features[block[position]].categories is None
-                values[begin + position] = (
-                    middle if is_number else np.bincount(column.astype(np.intp)).argmax()
-                )
-    return values
 
 
 def tidy_within(
@@ -91,12 +68,15 @@ def tidy_within(
     """Move `start` towards tidy values while no row loses more than its `slack`."""
     mover = _Mover(box, rows, start, slack)
     if not mover.move_all(preferred):
-        pending = mover.move_unrelated(preferred)
-        for is_last_pass in (False, True):
-            for position, feature in enumerate(pending):
-                partners = pending[position + 1 :][:_PARTNERS] if is_last_pass else pending[:0]
-                mover.tidy(int(feature), preferred, partners)
-            pending = pending[~_is_short(mover.x[pending])]
+        pending, related = mover.move_harmless(preferred)
+        for with_partners in (False, True, False):
+            before = mover.x.copy()
+            for position, feature in enumerate(pending.tolist()):
+                later = pending[position + 1 :][: _PARTNERS * with_partners]
+                others = related[: _PARTNERS * with_partners]
+                mover.tidy(feature, preferred, later, others[others != feature])
+            is_moved = with_partners & (mover.x[related] != before[related])
+            pending = related[~_is_short(mover.x[related]) | is_moved]
     return Points(mover.cell, mover.x)
 
 
@@ -104,7 +84,7 @@ class _Mover:
     """An input, with how much each row that depends on it directly can still lose."""
 
     def __init__(self, box: Box, rows: Rows, start: Points, slack: np.ndarray) -> None:
-        used = rows.slope.any(axis=1) | rows.offset.any(axis=1)
+        used: np.ndarray = np.logical_or(rows.slope.any(axis=1), rows.offset.any(axis=1))
         self.box, self.kinds = box, box.layout.kinds
         self.slope, self.offset = rows.slope[used], rows.offset[used]
         self.cell, self.x = start.cell.copy(), start.x.copy()
@@ -122,23 +102,29 @@ class _Mover:
         self.cell, self.x = point
         return True
 
-    def move_unrelated(self, point: Points) -> np.ndarray:
-        """Move the features whose move costs no row anything; return the others."""
+    def move_harmless(self, point: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Make the moves that cost nothing. Return the features left, and all that rows feel."""
         change = self._shares(point.cell, point.x) - self._shares(self.cell, self.x)
         is_harmless = (change >= 0).all(axis=0)
         self.slack += change[:, is_harmless].sum(axis=1)
         self.cell[is_harmless], self.x[is_harmless] = point.cell[is_harmless], point.x[is_harmless]
-        return np.flatnonzero(~is_harmless)
+        is_related = self.slope[:, self.cell].any(axis=0) | ~is_harmless
+        return np.flatnonzero(~is_harmless), np.flatnonzero(is_related)
 
-    def tidy(self, feature: int, preferred: Points, partners: np.ndarray) -> None:
-        """Take the first candidate that the rows allow, if need be by shifting a partner."""
+    def tidy(self, feature: int, preferred: Points, later: np.ndarray, others: np.ndarray) -> None:
+        """Take the first candidate that the rows allow.
+
+        If that is not short, make room by shifting a feature to be tidied `later`, or as little
+        as possible one of the `others`.
+        """
         cell, x = self._candidates(feature, preferred)
         own = slice(feature, feature + 1)
         slack = self.slack[:, None] + self._shares(cell, x)
         slack -= self._shares(self.cell[own], self.x[own])
         fits = (slack >= 0).all(axis=0)
-        if len(partners) and not (fits & _is_short(x)).any():
-            for index in np.flatnonzero(_is_short(x)):
+        short = np.flatnonzero(_is_short(x))
+        for partners, order in () if fits[short].any() else ((later, short), (others, short[::-1])):
+            for index in order if len(partners) else ():
                 if self._shift_one(partners, slack[:, index]):
                     self.cell[feature], self.x[feature] = cell[index], x[index]
                     return

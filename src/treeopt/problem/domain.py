@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.errors import InfeasibleError, InputError
-from treeopt.problem.space import FLOAT32_MAX, Space, as_number
+from treeopt.problem.space import Space, as_number
 from treeopt.ranges import Categories, Interval, is_missing
 
 MAX_LISTED_VALUES = 1_000_000
+
+_FAR = 1e30  # a model's limit beyond this only guards against overflow
 
 
 class Limits(NamedTuple):
@@ -205,10 +207,9 @@ class _Draft:
             sizes = [len(values) for values in self.listed.values()]
             feature = np.concatenate((feature, np.repeat(list(self.listed), sizes)))
             low, high = (np.concatenate((end, *self.listed.values())) for end in (low, high))
-        # An open side stays open unless the model's limit is more than that of float32.
         floor, ceiling = kinds.floor[feature], kinds.ceiling[feature]
-        low = np.where(np.isinf(low) & (floor <= -FLOAT32_MAX), low, np.maximum(low, floor))
-        high = np.where(np.isinf(high) & (ceiling >= FLOAT32_MAX), high, np.minimum(high, ceiling))
+        low = np.where(np.isinf(low) & (floor <= -_FAR), low, np.maximum(low, floor))
+        high = np.where(np.isinf(high) & (ceiling >= _FAR), high, np.minimum(high, ceiling))
         holes = np.empty((3, 0))
         if any(self.holes):
             holes = np.array([(i, *hole) for i, hole in enumerate(self.holes) if hole]).T

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from treeopt.errors import InputError
-from treeopt.problem.cells import Cuts, cell_features, locate, partition
+from treeopt.problem.cells import Cuts, cell_features, partition
 from treeopt.problem.domain import Domain, Limits, build_domain
 from treeopt.problem.forest import Nodes, gather, has_inputs, reach, restrict
 from treeopt.problem.formulas import Departure, Formula, Readout, Resolver, Test
 from treeopt.problem.source import Source
-from treeopt.problem.structure import Forest, Points, Problem
+from treeopt.problem.structure import Forest, Problem
 
 MAX_NODES = 50_000_000
 
@@ -76,23 +76,6 @@ class Layout:
         low, high = np.where(allowed, low, cells.low), np.where(allowed, high, cells.high)
         return restrict(problem._replace(cells=cells._replace(low=low, high=high)), allowed)
 
-    def known_points(self, problem: Problem) -> Points:
-        """The rows of `data` that the problem allows, once they are given its fixed values."""
-        cells, allowed, count = problem.cells, problem.allowed, len(problem.cells.integer)
-        first = np.flatnonzero(allowed)
-        first = first[first.searchsorted(cells.start[:-1])].astype(np.int32)
-        is_open = np.add.reduceat(allowed, cells.start[:-1], dtype=int) > 1
-        is_open |= problem.rows.slope[:, first].any(axis=0) & (cells.low[first] < cells.high[first])
-        read = np.flatnonzero(is_open[: self.space.width])
-        values = self.space.observed(read)
-        found = locate(cells, read, values)
-        is_allowed = ((found >= 0) & allowed[found]).all(axis=1)
-        shape = (np.count_nonzero(is_allowed), count)
-        cell, x = np.empty(shape, np.int32), np.empty(shape)
-        cell[:], x[:] = first, np.clip(0.0, cells.low[first], cells.high[first])
-        cell[:, read], x[:, read] = found[is_allowed], values[is_allowed]
-        return Points(cell, x)
-
     def decoded(self, x: np.ndarray) -> list[Any]:
         """The user's value of each feature of the space, for one encoded input."""
         features, kinds = self.space.features, self.kinds
@@ -118,7 +101,7 @@ class Layout:
         is_scalar = trees.value.shape[1] == 1
         root, score = trees.root, np.zeros(len(trees.root), np.int32)
         if is_scalar and basis.shape[1] > 1:
-            is_used = basis.any(axis=0)
+            is_used = basis.sum(axis=0) > 0
             root = root[is_used[trees.score]]
             score = (is_used.cumsum() - 1).astype(np.int32)[trees.score[is_used[trees.score]]]
         nodes = Nodes(root, trees.left, trees.right, node_split)

@@ -21,6 +21,8 @@ from treeopt.table import Columns, Table, listing, read_table
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+_BLOCK = 1 << 22  # entries of `data` read at a time
+
 
 class Space:
     """Features by name and index, with the rows of `data` encoded for them.
@@ -49,7 +51,9 @@ class Space:
                 if name in wanted:
                     labels = table.labels(position) if table.holds_labels(position) else None
                     self._add(Feature(name, labels))
-        self.table: Columns | None = None if table is None else read_table(table, self.features)
+        self.table: Columns | None = None
+        if table is not None:
+            self.table = _without_sentinels(read_table(table, self.features), self.features)
         self.width = 0 if table is None else len(self.features)  # the features that `data` holds
         declared = set(declared)
         for name in unknown:
@@ -62,8 +66,9 @@ class Space:
     def with_table(self, table: Columns) -> "Space":
         """The same features, with other rows as their data."""
         other = copy.copy(self)
-        other.table, other.width = table, len(self.features)
-        vars(other).pop("extent", None)
+        other.table, other.width = _without_sentinels(table, self.features), len(self.features)
+        for cached in ("extent", "_is_mostly_zero"):
+            vars(other).pop(cached, None)
         return other
 
     def find(self, key: Any) -> int | None:
@@ -123,17 +128,13 @@ class Space:
             flags[: self.width] = getattr(self.table, kind)
         return flags
 
-    def observed(self, features: np.ndarray, rows: Any = None) -> np.ndarray:
+    def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
         """Some encoded columns of `data`, shape (rows, features); NaN where it has no value."""
         if self.table is None:
             return np.empty((0, len(features)))
-        values = self.table.dense(np.minimum(features, self.width - 1), rows)
+        table = self.table if rows is None else self.table._replace(values=self.table.values[rows])
+        values = table.dense(np.minimum(features, self.width - 1))
         values[:, features >= self.width] = np.nan
-        for column, index in enumerate(features.tolist() if self._has_holes else ()):
-            if index < self.width and (hole := self.features[index].hole):
-                values[(hole[0] <= values[:, column]) & (values[:, column] <= hole[1]), column] = (
-                    np.nan
-                )
         return values
 
     @cached_property
@@ -142,15 +143,36 @@ class Space:
         extent = np.full((2, len(self.features)), np.nan)
         if self.table is not None:
             extent[:, : self.width] = self.table.extent()
-        if self.table is not None and self._has_holes:
-            low, high = np.array([feature.hole or (np.nan,) * 2 for feature in self.features]).T
-            marked = np.flatnonzero(((low <= extent) & (extent <= high)).any(axis=0))
-            extent[:, marked] = self.table._replace(values=self.observed(marked)).extent()
         return np.where(np.isnan(extent), [[-np.inf], [np.inf]], extent)
 
+    def typical(self, features: np.ndarray) -> np.ndarray:
+        """The median of some features in `data`, or a category's mode; 0 where there is none."""
+        values = np.zeros(len(features))
+        if self.table is None:
+            return values
+        positions = np.flatnonzero(features < self.width)
+        positions = positions[~self._is_mostly_zero[features[positions]]]
+        step = max(_BLOCK // self.table.n_rows, 1)
+        for block in np.split(positions, range(step, len(positions), step)):
+            for position, column in zip(block, self.observed(features[block]).T, strict=True):
+                if not len(column := np.sort(column[np.isfinite(column)])):
+                    continue
+                if self.features[features[position]].categories is None:
+                    values[position] = (
+                        column[(len(column) - 1) // 2] / 2 + column[len(column) // 2] / 2
+                    )
+                else:
+                    values[position] = np.bincount(column.astype(np.intp)).argmax()
+        return values
+
     @cached_property
-    def _has_holes(self) -> bool:
-        return any(map(attrgetter("hole"), self.features))
+    def _is_mostly_zero(self) -> np.ndarray:
+        """True of most columns of a wide table, which then need no sorting."""
+        assert self.table is not None
+        values = self.table.values
+        if isinstance(values, np.ndarray):
+            return 2 * np.add.reduce(values != 0, axis=0, dtype=np.int32) < len(values)
+        return 2 * np.diff(values.indptr) < values.shape[0]
 
     @cached_property
     def _codes(self) -> dict[int, dict[Hashable, float]]:
@@ -197,6 +219,19 @@ def as_number(value: Any, name: Hashable) -> float:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
         raise InputError(f"Feature {name!r} is numeric, so {value!r} is not a value for it.")
     return float(value)
+
+
+def _without_sentinels(table: Columns, features: Sequence[Feature]) -> Columns:
+    """The table with NaN for the numbers that stand for missing."""
+    if not any(map(attrgetter("hole"), features)):
+        return table
+    low, high = np.array([feature.hole or (np.nan, np.nan) for feature in features]).T
+    values = numbers = table.values.astype(np.float64)
+    if not isinstance(values, np.ndarray):
+        numbers, counts = values.data, np.diff(values.indptr)
+        low, high = low.repeat(counts), high.repeat(counts)
+    numbers[(low <= numbers) & (numbers <= high)] = np.nan
+    return table._replace(values=values)
 
 
 def _common(first: Feature, second: Feature) -> Feature:

@@ -68,10 +68,10 @@ def close_ends(problem: Problem, names: Sequence[Any], is_factor: bool = False) 
     is_cause = is_open & ((gain != 0) if is_factor else (gain > 0))
     side, position = np.argwhere(is_cause if is_cause.any() else is_open)[0]
     name = names[features[unbounded[position]]]
-    fault = "The objective is unbounded" if is_cause.any() else "The constraints need finite bounds"
+    fault = "The objective looks unbounded" if is_cause.any() else "The constraints need bounds"
     raise InputError(
-        f"{fault}: nothing limits {name!r} from {('above', 'below')[side]}. "
-        f"Pass `data`, or bounds={{{name!r}: (low, high)}}."
+        f"{fault}: no bound or single constraint limits {name!r} from "
+        f"{('above', 'below')[side]}. Pass `data`, or bounds={{{name!r}: (low, high)}}."
     )
 
 
@@ -99,7 +99,7 @@ def _useful_reach(
     gain = direction * rows.slope[:, cell]
     possible = np.full(len(cell), np.inf)
     needed = np.where((gain[0] != 0) if is_factor else (gain[0] > 0), np.inf, -np.inf)
-    for row in np.flatnonzero(gain[1:].any(axis=1)) + 1:
+    for row in (np.flatnonzero(gain[1:].any(axis=1)) + 1).tolist():
         for sign, hit in ((1.0, gain[row] < 0), (-1.0, gain[row] > 0)):
             shares, rest = _tops(problem, row, sign)
             is_infinite = np.isinf(shares)

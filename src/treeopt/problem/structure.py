@@ -75,6 +75,13 @@ class Rows(NamedTuple):
     offset: np.ndarray  # (rows, cells)
     softmax: tuple[Softmax, ...] = ()
 
+    def with_objective_times(self, factor: float) -> "Rows":
+        """The same rows with row 0, which must hold no softmax, multiplied by `factor`."""
+        constant, weights, slope, offset = (array.copy() for array in self[:4])
+        for array in (constant, weights, slope, offset):
+            array[0] *= factor
+        return Rows(constant, weights, slope, offset, self.softmax)
+
 
 class Problem(NamedTuple):
     """Choose one allowed cell, and an input within it, for each feature."""

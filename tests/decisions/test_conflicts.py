@@ -1,0 +1,55 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+import treeopt
+from treeopt import feature as f
+
+DATA = pd.DataFrame(np.indices((4, 4, 4)).reshape(3, -1).T * 1.0, columns=list("abc"))
+MODEL = DecisionTreeRegressor().fit(DATA, DATA.sum(axis=1))
+TOTAL = treeopt.prediction(MODEL)
+
+
+def conflict(**options):
+    with pytest.raises(treeopt.InfeasibleError) as caught:
+        treeopt.optimize(MODEL, data=DATA, **options)
+    assert all(text in str(caught.value) for text in caught.value.conflict)
+    return caught.value
+
+
+def test_a_target_out_of_reach_comes_with_the_best_reachable_value():
+    error = conflict(fixed={"c": 1}, bounds={"b": (0, 9)}, constraints=[TOTAL >= 8, f("a") >= 1])
+    assert error.conflict == ("fixed['c'] = 1", "prediction(DecisionTreeRegressor) >= 8")
+    assert error.best == 7
+    assert "is 7." in str(error)
+
+
+def test_two_constraints_are_found_among_many():
+    idle = [f("a") + k * f("c") <= 500 for k in range(1, 40)]
+    error = conflict(constraints=[*idle[:9], f("a") + f("b") >= 5, *idle[9:], f("a") <= 1])
+    assert (error.conflict, error.best) == (("a + b >= 5", "a <= 1"), 4)
+
+
+def test_integers_take_part():
+    error = conflict(integer=["a", "b", "c"], constraints=[f("a") + f("b") == 1.5])
+    assert error.conflict == ("'a' is an integer", "'b' is an integer", "a + b == 1.5")
+    assert error.best is None
+
+
+def test_a_bound_wider_than_the_data_is_named_rather_than_the_data():
+    error = conflict(bounds={"a": (5, 6)}, constraints=[f("a") + f("b") <= 4])
+    assert (error.conflict, error.best) == (("bounds['a'] = (5, 6)", "a + b <= 4"), 5)
+
+
+def test_a_class_out_of_reach():
+    classifier = DecisionTreeClassifier().fit(DATA, np.where(DATA.a > 2, "high", "low"))
+    error = conflict(fixed={"a": 0}, constraints=[treeopt.predicts(classifier, "high")])
+    assert error.conflict == ("fixed['a'] = 0", "predicts(DecisionTreeClassifier, 'high')")
+    assert error.best == 0
+
+
+def test_a_limit_before_any_feasible_input():
+    limits = [f("a") + 2 * f("b") == 4.4, TOTAL - f("c") == 2.6]
+    with pytest.raises(treeopt.NoSolutionError, match="time limit"):
+        treeopt.optimize(MODEL, data=DATA, constraints=limits, time_limit=0, solver="scip")

@@ -1,0 +1,166 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.tree import DecisionTreeRegressor
+
+import treeopt
+from treeopt.decoding.tidy import roundest
+from treeopt.solving import Status
+
+
+@pytest.fixture(scope="module")
+def rugged():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.random((600, 8)), columns=list("abcdefgh"))
+    model = xgboost.XGBRegressor(n_estimators=60, n_jobs=1).fit(data, random.normal(size=600))
+    return model, data
+
+
+@pytest.fixture(scope="module")
+def odd():
+    data = pd.DataFrame({"$水$ & co": [1.0, 312.5] * 4, "idle": 5.0, "age": [1, 1, 9, 9] * 2})
+    data["kind"] = pd.Categorical(list("xxxxyyyy"))
+    target = data.iloc[:, 0] + 99 * (data.kind == "y")
+    model = xgboost.XGBRegressor(n_estimators=9, enable_categorical=True).fit(data, target)
+    return treeopt.optimize(model, fixed={"age": 9}, bounds={0: (0, 313)})
+
+
+def test_printed_table(odd):
+    headline, _, *lines = str(odd).splitlines()
+    assert headline.startswith(f"Maximum {odd.value:.7g}, proved optimal (search, ")
+    assert lines == [
+        "feature    x    range",
+        "$水$ & co  313  312.5 to 313",
+        "kind       y    y",
+        "",
+        "Fixed: age = 9.",
+        "Free (no effect here): idle.",
+    ]
+    assert "$水$ &amp; co" in odd._repr_html_()
+
+
+def test_dict_is_strict_json_and_frame_has_a_row_per_feature(odd):
+    plain = json.loads(json.dumps(odd.to_dict(), allow_nan=False))
+    assert plain["ranges"]["idle"] == {"low": None, "high": None, "missing": False}
+    assert plain["ranges"]["kind"] == {"values": ["y"], "missing": False}
+    assert (plain["status"], plain["x"], plain["stats"]["solver"]) == ("optimal", odd.x, "search")
+    frame = odd.to_frame()
+    assert frame.x.to_dict() == odd.x
+    assert frame.loc["$水$ & co", "high"] == 313
+
+
+def test_pickles(odd):
+    copy = pickle.loads(pickle.dumps(odd))
+    assert (copy.value, copy.x, copy.ranges) == (odd.value, odd.x, odd.ranges)
+    assert copy.to_input().equals(odd.to_input())
+
+
+def test_evaluate_and_to_input_take_a_model_that_the_problem_never_saw(rugged):
+    model, data = rugged
+    other = DecisionTreeRegressor().fit(data[["c", "a"]], data.a)
+    result = treeopt.optimize(treeopt.Ensemble.from_model(model).truncate(5), data=data)
+    row = result.to_input(other)
+    assert row.to_dict("records") == [{"c": result.x["c"], "a": result.x["a"]}]
+    assert result.evaluate(other) == other.predict(row)[0]
+    early = treeopt.prediction(other, fixed={"a": 0.5}) + 2 * treeopt.feature("b")
+    assert result.evaluate(early) == other.predict(row.assign(a=0.5))[0] + 2 * result.x["b"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [
+        (312.4999847, 312.51, 312.5),
+        (0.29, 0.31, 0.3),
+        (-0.4, 7.0, 0.0),
+        (-1260.0, -1190.0, -1200.0),
+        (2.5, np.inf, 3.0),
+        (-np.inf, -2.5, -3.0),
+        (1e-35, np.inf, 1.0),
+        (0.1 + 0.2, 0.1 + 0.2, 0.1 + 0.2),
+        (1700000001.0, 1700000003.0, 1700000002.0),
+    ],
+)
+def test_roundest(low, high, expected):
+    assert roundest(np.array([low]), np.array([high]), np.array([False])) == expected
+
+
+def test_tidy_values_and_printed_ends_stay_in_their_range_even_as_float32():
+    random = np.random.default_rng(0)
+    low = random.normal(size=2000) * 10.0 ** random.integers(-12, 12, 2000)
+    high = low + np.abs(low) * 10.0 ** random.uniform(-16, 1, 2000)
+    x = roundest(low, high, np.zeros(2000, bool))
+    assert ((low <= x) & (x <= high)).all()
+    holds_float32 = ((low <= (single := np.float32(low))) & (single <= high)) | (
+        (low > single) & (np.nextafter(single, np.float32(np.inf)) <= high)
+    )
+    assert ((low <= np.float32(x)) & (np.float32(x) <= high))[holds_float32].all()
+    for interval in map(treeopt.Interval, low[:300].tolist(), high[:300].tolist()):
+        assert all(float(end) in interval for end in str(interval).split(" to "))
+
+
+@pytest.mark.parametrize("sense", ["max", "min"])
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ({"time_limit": 0}, "time_limit"),
+        ({"solver": treeopt.Search(node_limit=1)}, "node_limit"),
+        ({"gap": 0.5}, "gap_limit"),
+        ({"absolute_gap": 1.0}, "gap_limit"),
+    ],
+)
+def test_a_limit_leaves_a_valid_bound(rugged, sense, options, status):
+    model, data = rugged
+    sign = 1 if sense == "max" else -1
+    best = treeopt.optimize(model, sense, data=data)
+
+    result = treeopt.optimize(model, sense, data=data, **options)
+
+    assert result.status == status
+    assert (sign * model.predict(data)).max() <= sign * result.value <= sign * best.value + 1e-5
+    assert sign * best.value - 1e-5 <= sign * result.bound < np.inf
+    assert result.gap == abs(result.bound - result.value) / abs(result.value)
+    assert status.replace("_", " ") in str(result)
+
+
+class Stopped:
+    """The search, as if Ctrl-C came as it finished."""
+
+    name = "search"
+
+    def solve(self, problem, run):
+        return treeopt.Search(node_limit=1).solve(problem, run)._replace(status=Status.INTERRUPTED)
+
+
+def test_ctrl_c_keeps_the_best_so_far(rugged):
+    model, data = rugged
+    with pytest.raises(treeopt.Interrupted) as caught:
+        treeopt.optimize(model, data=data, solver=Stopped())
+    result = caught.value.result
+    assert result.status == "interrupted"
+    assert model.predict(result.to_input())[0] == result.value
+
+
+def test_a_model_whose_predict_differs_from_its_trees_gives_no_result():
+    model = GradientBoostingRegressor(n_estimators=3).fit([[0.0], [1.0]], [0, 1])
+    raw = model._raw_predict
+    model._raw_predict = lambda rows: raw(rows) + 1e-3
+    with pytest.raises(treeopt.TreeoptError, match="predict"):
+        treeopt.optimize(model)
+
+
+def test_cautions_appear_only_when_the_answer_leaves_the_data():
+    random = np.random.default_rng(0)
+    line = random.random(500)
+    data = pd.DataFrame({"a": line, "b": line + random.normal(0, 0.03, 500)})
+    rising = GradientBoostingRegressor(max_depth=1, random_state=0).fit(data, data.a + data.b)
+    apart = treeopt.prediction(rising) - 9 * treeopt.feature("b")
+    assert "far from the data" in str(treeopt.optimize(apart, data=data))
+    assert "Caution" not in str(treeopt.optimize(rising, data=data, fixed={"a": 0.5, "b": 0.5}))
+    assert "above any on the data" in str(
+        treeopt.optimize(rising, data=data[line < 0.5], bounds={"a": (0, 1)})
+    )
