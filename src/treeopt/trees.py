@@ -30,7 +30,7 @@ class Trees(NamedTuple):
     subset: np.ndarray  # (nodes,) offset into `subsets`; -1 unless the feature is categorical
     hole: np.ndarray  # (nodes,) index into `holes`, or -1
     hole_left: np.ndarray  # (nodes,) bool
-    value: np.ndarray  # (nodes, width) with every weight included; width is 1 or all the scores
+    value: np.ndarray  # (nodes, width) with every weight included, 0 at a split; width 1 or all
     subsets: np.ndarray  # bool; for each categorical split, one flag per category of its feature
     holes: np.ndarray  # (holes, 2) ranges of numbers that are routed apart, as if missing
 
@@ -59,7 +59,8 @@ def assemble(
     is_split = left >= 0
     value = np.array(value[:, None] if value.ndim == 1 else value, np.float64, order="C")
     # Products with the mask are several times quicker than `where`, which mispredicts branches.
-    value *= ~is_split[:, None]
+    # On the bits, they also clear a NaN.
+    value.view(np.int64)[...] *= ~is_split[:, None]
     return Trees(
         root=root,
         score=np.zeros(len(root), np.int32) if score is None else np.array(score, np.int32),
@@ -110,10 +111,11 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def with_subsets(trees: Trees, nodes: np.ndarray, counts: np.ndarray, flags: np.ndarray) -> Trees:
     """Make `nodes` categorical. `flags` holds, node after node, which categories go left."""
-    subset, hole = trees.subset.copy(), trees.hole.copy()
+    subset, hole, cut = trees.subset.copy(), trees.hole.copy(), trees.cut.copy()
     subset[nodes] = len(trees.subsets) + np.cumsum(counts) - counts
-    hole[nodes] = -1
-    return trees._replace(subset=subset, hole=hole, subsets=np.concatenate([trees.subsets, flags]))
+    hole[nodes], cut[nodes] = -1, 0.0
+    subsets = np.concatenate([trees.subsets, flags])
+    return trees._replace(subset=subset, hole=hole, cut=cut, subsets=subsets)
 
 
 def with_missing_hole(trees: Trees, where: np.ndarray, hole: tuple[float, float]) -> Trees:

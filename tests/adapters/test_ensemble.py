@@ -72,7 +72,7 @@ def test_predicted_class_as_a_constraint(name, labels):
 
 
 WINE = {
-    "xgboost": (xgb.XGBClassifier(n_estimators=8, n_jobs=1), "predict", {"output_margin": True}),
+    "xgboost": (xgb.XGBClassifier(n_estimators=20, n_jobs=1), "predict", {"output_margin": True}),
     "lightgbm": (lgb.LGBMClassifier(n_estimators=8, **LIGHT), "predict", {"raw_score": True}),
     "catboost": (
         catboost.CatBoostClassifier(12, 0.5, 4, **QUIET),
