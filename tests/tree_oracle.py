@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 
-def brute_force(X, y, weights, max_depth, min_samples_leaf, alpha):
+def brute_force(X, y, weights, max_depth, min_samples_leaf, alpha, min_weight_fraction_leaf=0):
     """The least objective, and the fewest splits of a tree that has it."""
     kept = weights > 0
     X, y, weights = X[kept], y[kept], weights[kept]
@@ -15,6 +15,7 @@ def brute_force(X, y, weights, max_depth, min_samples_leaf, alpha):
         return totals.sum() - totals.max()
 
     baseline = errors(np.arange(len(y))) or 1.0
+    least_weight = min_weight_fraction_leaf * weights.sum() * (1 - 1e-12)
 
     @cache
     def best(members, depth):
@@ -23,7 +24,8 @@ def brute_force(X, y, weights, max_depth, min_samples_leaf, alpha):
         for column in X[rows].T if depth and options[0][0] else ():
             for value in np.unique(column)[:-1]:
                 sides = rows[column <= value], rows[column > value]
-                if min(map(len, sides)) >= min_samples_leaf:
+                lightest = min(weights[side].sum() for side in sides)
+                if min(map(len, sides)) >= min_samples_leaf and lightest >= least_weight:
                     left, right = (best(tuple(side.tolist()), depth - 1) for side in sides)
                     options.append((left[0] + right[0] + alpha, left[1] + right[1] + 1))
         return min(options, key=lambda option: (round(option[0], 11), option[1]))
@@ -46,7 +48,7 @@ def random_case(seed, rows, depths):
     X = rng.integers(0, rng.choice([2, 4, 7, 1000], features), (size, features)).astype(float)
     y = rng.integers(0, rng.choice([2, 2, 3, 5]), size)
     if rng.random() < 0.5:
-        y = np.where(rng.random(size) < 0.75, (X > np.median(X, axis=0)).sum(axis=1) % 2, y)
+        y = np.where(rng.random(size) < 0.75, (np.median(X, axis=0) < X).sum(axis=1) % 2, y)
     X = X * rng.choice([1, 1e-8], features) + rng.choice([0, 0, 1e8]) * (rng.random() < 0.5)
     weights = [
         np.ones(size),
@@ -59,5 +61,6 @@ def random_case(seed, rows, depths):
         "max_depth": int(rng.choice(depths)),
         "min_samples_leaf": int(rng.choice([1, 1, 2, 3, max(size // 6, 1)])),
         "alpha": float(rng.choice([0, 0, 0.02, 0.125])),
+        "min_weight_fraction_leaf": float(rng.choice([0, 0, 0, 0.05, 0.15])),
     }
     return X, y, weights.astype(float), parameters

@@ -10,7 +10,7 @@ from tree_oracle import brute_force, objective_of, random_case
 
 import treeopt
 from treeopt import OptimalTreeClassifier
-from treeopt.optimal_tree import exact, search
+from treeopt.optimal_tree import exact, search, tables
 
 
 def check_case(seed, rows, depths, **options):
@@ -27,13 +27,15 @@ def check_case(seed, rows, depths, **options):
     _, sizes = np.unique(model.apply(X[weights > 0]), return_counts=True)
     assert len(sizes) == model.get_n_leaves(), seed
     assert len(sizes) == 1 or sizes.min() >= parameters["min_samples_leaf"], seed
+    shares = np.bincount(model.apply(X), weights) / weights.sum()
+    assert shares[shares > 0].min() >= parameters["min_weight_fraction_leaf"] - 1e-12, seed
     del parameters["alpha"]
     cart = DecisionTreeClassifier(**parameters, random_state=0).fit(X, y, weights)
     return model, splits, optimum < objective_of(cart, X, y, weights) - 1e-9
 
 
 @pytest.mark.parametrize(
-    ("rows", "depths", "cases"), [(70, [1, 2], 100), (36, [3], 100), (22, [4, 5], 80)]
+    ("rows", "depths", "cases"), [(70, [1, 2], 100), (36, [3], 70), (22, [4, 5], 60)]
 )
 def test_search_matches_brute_force_with_the_fewest_splits(rows, depths, cases):
     wins = 0
@@ -53,6 +55,13 @@ def test_search_is_exact_from_a_bare_leaf_with_threads_and_many_pauses(monkeypat
     monkeypatch.setattr(exact, "_WORK_FOR_THREADS", 0)
     for seed in range(1000, 1060):
         check_case(seed, 30, [3, 4], n_jobs=3)
+
+
+@pytest.mark.parametrize("saving", [-1, 1])
+def test_sweeps_and_tables_are_each_exact(monkeypatch, saving):
+    monkeypatch.setattr(tables, "_cycles", lambda *_: (1, 0, saving))
+    for seed in range(2000, 2050):
+        check_case(seed, 28, [3, 4])
 
 
 @pytest.mark.parametrize("solver", ["scip", "gurobi"])

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils import validation
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted
 
@@ -21,12 +21,12 @@ from treeopt.clock import Clock
 from treeopt.errors import InputError, Interrupted
 from treeopt.optimal_tree.dataset import prepare
 from treeopt.optimal_tree.export import to_sklearn
-from treeopt.optimal_tree.nodes import Goal
+from treeopt.optimal_tree.nodes import Answer, Goal
 from treeopt.optimal_tree.program import solve_program
 from treeopt.optimal_tree.search import search
 from treeopt.progress import Progress
 from treeopt.solvers import Backend, resolve_backend
-from treeopt.solving import Run, Status
+from treeopt.solving import Run, Status, relative_gap
 
 MAX_DEPTH = 64
 
@@ -54,6 +54,8 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         The fewest rows in a leaf; a float is a share of the rows, rounded up.
     alpha : float, default=0.0
         The cost of a split. With 0.01, each split must save 1% of a single leaf's errors.
+    min_weight_fraction_leaf : float, default=0.0
+        The least share of all the weight in a leaf, up to 0.5.
     class_weight : dict or "balanced", optional
         The weight of an error on each class. It multiplies ``sample_weight``.
     time_limit : float or None, default=60.0
@@ -71,7 +73,7 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
     ----------
     status_ : {"optimal", "time_limit", "interrupted"}
         Ctrl-C raises `treeopt.Interrupted`, whose ``result`` is this classifier, fitted with
-        the best tree so far.
+        the best tree so far, or None if there was none yet.
     objective_ : float
         The objective of the fitted tree.
     bound_ : float
@@ -101,6 +103,7 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         "max_depth": [Interval(Integral, 1, MAX_DEPTH, closed="both")],
         "min_samples_leaf": DecisionTreeClassifier._parameter_constraints["min_samples_leaf"],
         "alpha": [Interval(Real, 0, None, closed="left")],
+        "min_weight_fraction_leaf": [Interval(Real, 0, 0.5, closed="both")],
         "class_weight": [dict, StrOptions({"balanced"}), None],
         "time_limit": [Interval(Real, 0, math.inf, closed="both"), None],
         "solver": [StrOptions({"search", "gurobi", "scip"}), Backend],
@@ -119,6 +122,7 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         min_samples_leaf: int | float = 1,
         alpha: float = 0.0,
         *,
+        min_weight_fraction_leaf: float = 0.0,
         class_weight: dict[Any, float] | str | None = None,
         time_limit: float | None = 60.0,
         solver: str | Backend = "search",
@@ -128,6 +132,7 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         self.max_depth = max_depth
         self.min_samples_leaf = min_samples_leaf
         self.alpha = alpha
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.class_weight = class_weight
         self.time_limit = time_limit
         self.solver = solver
@@ -151,41 +156,25 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         X, y = _validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
-        weights = self._row_weights(X, classes, labels, sample_weight)
+        weights = self._row_weights(X, y, sample_weight)
         if not weights.all():
             X, labels, weights = (array[weights > 0] for array in (X, labels, weights))
-        least = self.min_samples_leaf
-        least = int(least) if isinstance(least, Integral) else math.ceil(least * len(y))
-
         columns = np.ascontiguousarray(X.T)
-        data, order = prepare(columns, labels, weights)
-        goal = Goal(data, min(least, len(labels)), split_cost=0)
-        baseline = goal.cost(goal.leaf(order))
-        if self.alpha > 0:
-            # Rounded up, so that a split that only just pays for itself is not made.
-            split_cost = min(float(self.alpha), 1.0) * baseline * (1 + 2**-50)
-            goal = goal._replace(split_cost=int(split_cost) + 1)
-        depth = goal.useful_depth(order, int(self.max_depth))
-        start = goal.cart(order, depth)
-        with Progress(self.progress) as progress:
-            threads = joblib.effective_n_jobs(self.n_jobs)
-            run = Run(clock, threads, progress=progress, to_user=lambda value: -value / baseline)
-            if self.solver == "search" or baseline == 0:
-                answer = search(goal, order, depth, start, run)
-            else:
-                answer = solve_program(goal, order, depth, start, run, resolve_backend(self.solver))
+        try:
+            data, order = prepare(columns, labels, weights, self.max_depth)
+            least, share = self._least_rows(len(labels)), float(self.min_weight_fraction_leaf)
+            goal = Goal.of(data, order, least, share, float(self.alpha))
+            baseline = goal.cost(goal.leaf(order)) or 1
+            status, tree, bound = self._solve(goal, order, baseline, clock)
+        except KeyboardInterrupt:
+            raise Interrupted from None
 
-        tree = answer.tree
         self.classes_, self.n_classes_, self.n_outputs_ = classes, len(classes), 1
         self.tree_ = to_sklearn(tree, columns, data.ranks, labels, weights, len(classes))
-        self.status_ = answer.status
-        self.objective_ = self.bound_ = self.gap_ = 0.0
-        if baseline:
-            alpha = self.alpha * tree.splits
-            self.objective_ = self.bound_ = float(tree.errors * data.unit / baseline + alpha)
-        if answer.bound < goal.cost(tree):
-            self.bound_ = min(answer.bound / baseline, self.objective_)
-            self.gap_ = 1 - self.bound_ / self.objective_
+        self.status_ = status
+        self.objective_ = tree.errors * data.unit / baseline + float(self.alpha) * tree.splits
+        self.bound_ = self.objective_ if bound == goal.cost(tree) else bound / baseline
+        self.gap_ = relative_gap(self.objective_, self.bound_)
         if self.status_ == Status.INTERRUPTED:
             raise Interrupted(self)
         if self.status_ != Status.OPTIMAL:
@@ -198,20 +187,27 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
             )
         return self
 
-    def _row_weights(
-        self, X: np.ndarray, classes: np.ndarray, labels: np.ndarray, sample_weight: Any
-    ) -> np.ndarray:
+    def _solve(self, goal: Goal, order: np.ndarray, baseline: int, clock: Clock) -> Answer:
+        depth = goal.useful_depth(order, int(self.max_depth))
+        start = goal.cart(order, depth)
+        with Progress(self.progress) as progress:
+            threads = joblib.effective_n_jobs(self.n_jobs)
+            run = Run(clock, threads, progress=progress, to_user=lambda value: -value / baseline)
+            if self.solver == "search":
+                return search(goal, order, depth, start, run)
+            return solve_program(goal, order, depth, start, run, resolve_backend(self.solver))
+
+    def _least_rows(self, rows: int) -> int:
+        least = self.min_samples_leaf
+        return min(int(least) if isinstance(least, Integral) else math.ceil(least * rows), rows)
+
+    def _row_weights(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> np.ndarray:
         weights = _check_sample_weight(sample_weight, X, dtype=np.float64)
-        factors = np.ones(len(classes))
-        if self.class_weight == "balanced":
-            totals = np.bincount(labels, weights)
-            np.divide(totals.mean(), totals, out=factors, where=totals > 0)
-        elif self.class_weight is not None:
-            factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
+        factors = 1.0 if self.class_weight is None else compute_sample_weight(self.class_weight, y)
         for name, values in (("sample_weight", weights), ("class_weight", factors)):
             if not (np.isfinite(values) & (values >= 0)).all():
                 raise InputError(f"{name} must be finite and not negative.")
-        weights = weights * factors[labels]
+        weights = weights * factors
         if not 0 < weights.sum() < math.inf:
             raise InputError("The weights must not all be zero, and their sum must be finite.")
         return weights
@@ -229,7 +225,10 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
 
     def _paths(self, X: Any) -> list[np.ndarray]:
         """For each level, the node that each row has reached."""
-        check_is_fitted(self)
+        check_is_fitted(self, "tree_")
+        names = list(getattr(self, "feature_names_in_", ()))
+        if names and set(names) <= set(getattr(X, "columns", ())):
+            X = X[names]
         X = _validate_data(self, X, dtype=np.float64, reset=False)
         tree, rows = self.tree_, np.arange(len(X))
         own = np.arange(tree.node_count)
@@ -260,17 +259,17 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
 
     def get_depth(self) -> int:
         """Return the most splits on the way to any leaf."""
-        check_is_fitted(self)
+        check_is_fitted(self, "tree_")
         return int(self.tree_.max_depth)
 
     def get_n_leaves(self) -> int:
         """Return the number of leaves."""
-        check_is_fitted(self)
+        check_is_fitted(self, "tree_")
         return int(self.tree_.n_leaves)
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        check_is_fitted(self)
+        check_is_fitted(self, "tree_")
         return self.tree_.compute_feature_importances()
 
 

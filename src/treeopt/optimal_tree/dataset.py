@@ -1,16 +1,18 @@
 """The training set as ranks and whole-number costs, so that every comparison is exact."""
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel
+from treeopt.optimal_tree.compiling import kernel, subkernel
 
 ROW = 0xFFFFFFFF  # an entry of an order is `rank << 32 | row`
 
 _TOTAL_COST_BITS = 58  # leaves room to add several costs in an int64
 _TOTAL_WEIGHT_BITS = 48  # and room below one unit of weight to count splits in ties
+_FEW_WEIGHTS = 32
 
 
 class Dataset(NamedTuple):
@@ -23,14 +25,17 @@ class Dataset(NamedTuple):
     keys: np.ndarray  # (rows, 2) int64, random; their sum identifies a set of rows
     classes: int
     unit: int
+    shift: int  # the base-2 logarithm of `unit`
     weighted: bool  # whether any weight differs from 1
 
 
 def prepare(
-    columns: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    columns: np.ndarray, labels: np.ndarray, weights: np.ndarray, depth: int
 ) -> tuple[Dataset, np.ndarray]:
     """Return the data set and its order: for each feature, the rows' entries by rising rank."""
-    order = np.argsort(columns, axis=1)
+    order = np.empty(columns.shape, np.int64)
+    for feature, column in enumerate(columns):  # one by one, so that Ctrl-C is heard
+        order[feature] = column.argsort()
     ranks = np.empty(columns.shape, np.int32)
     _rank(columns, order, ranks)
     labels = labels.astype(np.int32)
@@ -38,9 +43,12 @@ def prepare(
     weights = _whole_weights(weights)
     total = int(weights.sum())
     keys = np.random.PCG64(0).random_raw((len(labels), 2)).view(np.int64)
-    doomed = _doomed_weights(ranks, labels, weights, classes)
-    unit = 1 << (_TOTAL_COST_BITS - total.bit_length())
-    return Dataset(ranks, labels, weights, doomed, keys, classes, unit, total > len(labels)), order
+    # Shallow trees are far from this bound, and are solved sooner than it is found.
+    doomed = _doomed_weights(ranks, labels, weights, classes) if depth > 2 else 0 * weights
+    shift, weighted = _TOTAL_COST_BITS - total.bit_length(), total > len(labels)
+    return Dataset(
+        ranks, labels, weights, doomed, keys, classes, 1 << shift, shift, weighted
+    ), order
 
 
 def class_weights(data: Dataset, order: np.ndarray) -> np.ndarray:
@@ -49,14 +57,33 @@ def class_weights(data: Dataset, order: np.ndarray) -> np.ndarray:
     return np.bincount(data.labels[rows], data.weights[rows], data.classes).astype(np.int64)
 
 
-def cut_at(order: np.ndarray, feature: int, rank: int) -> int:
-    """How many rows of `order` are up to `rank` in `feature`."""
-    return int(order[feature].searchsorted(rank << 32 | ROW))
+@subkernel
+def add_row(data: Dataset, entries: np.ndarray, position: int, totals: np.ndarray) -> int:
+    """Add a row's weight to the total of its class, and return that total."""
+    row = entries[np.uint64(position)] & ROW  # Numba checks signed indices for a minus sign.
+    label = np.uint32(data.labels[row])
+    totals[label] += data.weights[row]
+    return totals[label]
+
+
+@subkernel
+def weigh_classes(
+    data: Dataset, entries: np.ndarray, begin: int, end: int, totals: np.ndarray
+) -> tuple[int, int]:
+    """Fill `totals` for a range of entries, and return their sum and the largest of them."""
+    totals[:] = 0
+    for position in range(begin, end):
+        add_row(data, entries, position, totals)
+    weight = largest = 0
+    for total in totals:
+        weight += total
+        largest = max(largest, total)
+    return weight, largest
 
 
 def partition(data: Dataset, order: np.ndarray, feature: int, rank: int) -> list[np.ndarray]:
     """The orders of the rows up to `rank` in `feature`, and of the others."""
-    size = cut_at(order, feature, rank)
+    size = int(order[feature].searchsorted(rank << 32 | ROW))
     sides = [np.empty((len(order), rows), np.int64) for rows in (size, order.shape[1] - size)]
     for side, target in enumerate(sides):
         keep_side(order, target, target.shape[1], data.ranks[feature], rank, side)
@@ -94,10 +121,21 @@ def _rank(columns: np.ndarray, order: np.ndarray, ranks: np.ndarray) -> None:
 
 def _whole_weights(weights: np.ndarray) -> np.ndarray:
     """Whole numbers in the same proportions, as small as can be: those take narrower lanes."""
-    weights = np.ldexp(weights, -math.frexp(weights.max())[1])  # so that the sum is finite
-    multiples = weights / weights[0] if np.ptp(weights) == 0 else weights
-    shift = _TOTAL_WEIGHT_BITS - math.frexp(multiples.sum())[1]
-    whole = np.maximum(np.rint(np.ldexp(multiples, shift)), 1).astype(np.int64)
+    if np.ptp(weights) == 0:
+        return np.ones(len(weights), np.int64)
+    values, index = np.unique(weights, return_inverse=True)
+    if len(values) <= _FEW_WEIGHTS:
+        # Class weights such as 0.1 and 0.3, or balanced ones, are ratios that rounding hides.
+        exact = [Fraction(value) / Fraction(values[0]) for value in values]
+        ratios = [ratio.limit_denominator(len(weights) + 1000) for ratio in exact]
+        scale = math.lcm(*(ratio.denominator for ratio in ratios))
+        same = all(
+            abs(ratio / true - 1) < 2**-50 for ratio, true in zip(ratios, exact, strict=True)
+        )
+        if same and ratios[-1] * scale * len(weights) < 2**_TOTAL_WEIGHT_BITS:
+            return np.array([int(ratio * scale) for ratio in ratios], np.int64)[index]
+    shift = _TOTAL_WEIGHT_BITS - math.frexp(weights.sum())[1]
+    whole = np.maximum(np.rint(np.ldexp(weights, shift)), 1).astype(np.int64)
     return whole // np.gcd.reduce(whole)
 
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from treeopt.optimal_tree import kernels
-from treeopt.optimal_tree.dataset import ROW, partition
+from treeopt.optimal_tree.cache import CACHE_COLUMNS
+from treeopt.optimal_tree.dataset import partition
 from treeopt.optimal_tree.nodes import Goal, Node
 from treeopt.optimal_tree.worker import MOST_INTERVALS, Worker
 from treeopt.solving import Run, Status
@@ -17,8 +17,9 @@ _WORK_PER_CALL = 5_000_000  # entries; some milliseconds between looks at the cl
 _WORK_FOR_THREADS = 300_000  # entries in the cuts of a round, below which threads do not pay
 _WORK_PER_GROUP = 20_000_000  # rows times pairs of features in one task at depth 2
 _TASKS_PER_THREAD = 6
-_CACHE_ENTRIES = (2**10, 2**19)  # at first and at most; an entry takes 160 bytes
-_NO_CACHE = np.zeros((0, kernels.CACHE_COLUMNS), np.int64)
+_BYTES_FOR_THREADS = 2**32  # each has an order, and perhaps weights, for each level
+_CACHE_ENTRIES = (2**10, 2**20)  # at first and at most; an entry takes 160 bytes
+_NO_CACHE = np.zeros((0, CACHE_COLUMNS), np.int64)
 
 Watcher = Callable[[int, int], None]  # is told the best cost and a bound
 
@@ -54,7 +55,7 @@ class Exact:
         if goal.cost(start) <= goal.floor(order):
             return start
         if depth > 3 and self.cache is _NO_CACHE:
-            self.cache = np.zeros((_CACHE_ENTRIES[0], kernels.CACHE_COLUMNS), np.int64)
+            self.cache = np.zeros((_CACHE_ENTRIES[0], CACHE_COLUMNS), np.int64)
         search = _RootSearch(self, goal, order, depth, goal.cost(start), watch)
         try:
             search.run()
@@ -62,18 +63,8 @@ class Exact:
             self.stopped = Status.INTERRUPTED
         if search.nodes is None:
             return start
-        tree = self._decode(iter(search.nodes), order)
+        tree = self.goal.grow(order, search.nodes, depth)
         return tree if depth == 2 else self._settle_ties(tree, order)
-
-    def _decode(self, nodes: Iterator[int], order: np.ndarray) -> Node:
-        node = next(nodes)
-        if node == kernels.LEAF:
-            return self.goal.leaf(order)
-        if node == kernels.STUMP:
-            return self.goal.stump(order)
-        feature, rank = node >> 32, node & ROW
-        sides = partition(self.goal.data, order, feature, rank)
-        return self.goal.join(order, feature, rank, *(self._decode(nodes, side) for side in sides))
 
     def _settle_ties(self, tree: Node, order: np.ndarray) -> Node:
         """Solve the last two levels again: their ties fell by budgets that depend on timing."""
@@ -85,10 +76,10 @@ class Exact:
             if side.height > 2:
                 side = self._settle_ties(side, rows)
             elif side.height:
-                again = self.solve(rows, 2, self.goal.leaf(rows), lambda *_: None)
+                again = self.solve(rows, 2, side.cut_back(), lambda *_: None)
                 side = side if self.stopped else again
             sides.append(side)
-        return self.goal.join(order, tree.feature, tree.rank, *sides)
+        return self.goal.join(tree, *sides)
 
 
 class _RootSearch:
@@ -101,11 +92,13 @@ class _RootSearch:
         self.watch = watch
         self.best = budget
         self.bound = 0
-        self.nodes: list[int] | None = None
+        self.nodes: np.ndarray | None = None
         self._first_budget = budget  # of this round
         self._finder = -1  # the task of this round that found `nodes`
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
+        copies = max(_BYTES_FOR_THREADS // (order.nbytes * (depth - 1) * 2), 2)
+        self._threads = min(exact.run.threads, copies)
 
     def run(self) -> None:
         intervals = self._worker(0).intervals()
@@ -119,11 +112,14 @@ class _RootSearch:
             offsets = intervals["left_offset"] + intervals["right_offset"]
             self.bound = int(np.maximum(sides, offsets).min()) + self.goal.split_cost
             work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
-            threaded = self.exact.run.threads > 1 and work >= _WORK_FOR_THREADS
-            count = self.exact.run.threads * _TASKS_PER_THREAD if threaded else 1
+            threaded = self._threads > 1 and work >= _WORK_FOR_THREADS
+            count = self._threads * _TASKS_PER_THREAD if threaded else 1
             size = min(-(-len(intervals) // count), MOST_INTERVALS)
             tasks = [intervals[start : start + size] for start in range(0, len(intervals), size)]
             intervals = np.concatenate(self._run_round(tasks, threaded))
+        if not len(intervals):
+            self.bound = self.best
+        self._show()
 
     def _worker(self, index: int) -> Worker:
         if index == len(self._workers):
@@ -134,7 +130,7 @@ class _RootSearch:
         """Replace each task by what is left of it."""
         self._finder, self._first_budget = -1, self.best
         indices = iter(range(len(tasks)))
-        threads = min(self.exact.run.threads, len(tasks)) if threaded else 1
+        threads = min(self._threads, len(tasks)) if threaded else 1
         if threads == 1:
             self._work(self._worker(0), tasks, indices, self._show)
             return tasks
@@ -174,11 +170,11 @@ class _RootSearch:
                 allowed = int(min(_WORK_PER_CALL, exact.work_left))
                 done, budget, nodes = worker.advance(budget, allowed, exact.cache)
                 with self._lock:
-                    if nodes and (budget, index) < (self.best, self._finder):
+                    if len(nodes) and (budget, index) < (self.best, self._finder):
                         self.best, self._finder, self.nodes = budget, index, nodes
                     exact.work_left -= worker.work - work
                     exact.opened += worker.opened - opened
-                    if 0 < len(exact.cache) < min(exact.opened, _CACHE_ENTRIES[1]):
-                        exact.cache = np.tile(exact.cache, (8, 1))
+                    if 0 < len(exact.cache) < min(exact.opened // 2, _CACHE_ENTRIES[1]):
+                        exact.cache = np.tile(exact.cache, (4, 1))
             if self.depth > 2:
                 tasks[index] = worker.intervals()

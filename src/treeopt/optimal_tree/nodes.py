@@ -1,11 +1,14 @@
-"""Trees over ranks, and the greedy ways to grow them."""
+"""Trees over ranks, and what they cost."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel
-from treeopt.optimal_tree.dataset import ROW, Dataset, class_weights, cut_at, partition
+from treeopt.optimal_tree.dataset import ROW, Dataset, class_weights
+from treeopt.optimal_tree.greedy import CART, grow
+from treeopt.optimal_tree.state import LEAF, STUMP
+from treeopt.optimal_tree.tables import NO_TABLES, Tables
 from treeopt.solving import Status
 
 
@@ -13,11 +16,15 @@ class Node(NamedTuple):
     """A subtree, with its totals. Rows up to `rank` in `feature` go left; a leaf has no sides."""
 
     errors: int  # in units of weight
+    leaf_errors: int  # of one leaf in its place
     splits: int = 0
     height: int = 0
     feature: int = -1
     rank: int = -1
     sides: tuple["Node", ...] = ()
+
+    def cut_back(self) -> "Node":
+        return Node(self.leaf_errors, self.leaf_errors)
 
 
 class Answer(NamedTuple):
@@ -33,7 +40,18 @@ class Goal(NamedTuple):
 
     data: Dataset
     least: int  # rows in a leaf
+    least_weight: int  # in a leaf; 0 if all weights are 1
     split_cost: int
+    tables: Tables = NO_TABLES
+
+    @classmethod
+    def of(cls, data: Dataset, order: np.ndarray, least: int, share: float, alpha: float) -> "Goal":
+        """A leaf has `share` of the weight, and a split costs `alpha` of a single leaf's errors."""
+        weight = math.ceil(share * int(data.weights.sum()) * (1 - 2**-50))
+        free = cls(data, least, weight, 0) if data.weighted else cls(data, max(least, weight), 0, 0)
+        # Rounded up, so that a split that only just pays for itself is not made.
+        cost = int(min(alpha, 1.0) * free.cost(free.leaf(order)) * (1 + 2**-50)) + (alpha > 0)
+        return free._replace(split_cost=cost)
 
     def cost(self, tree: Node) -> int:
         return tree.errors * self.data.unit + tree.splits * self.split_cost
@@ -61,75 +79,32 @@ class Goal(NamedTuple):
 
     def leaf(self, order: np.ndarray) -> Node:
         weights = class_weights(self.data, order)
-        return Node(int(weights.sum() - weights.max()))
+        errors = int(weights.sum() - weights.max())
+        return Node(errors, errors)
 
-    def join(self, order: np.ndarray, feature: int, rank: int, left: Node, right: Node) -> Node:
-        """The tree with this split, or a leaf if that is no worse."""
+    def join(self, root: Node, left: Node, right: Node) -> Node:
+        """The split of `root` over these sides, or a leaf if that is no worse."""
         errors, splits = left.errors + right.errors, left.splits + right.splits + 1
+        if (root.leaf_errors - errors) * self.data.unit <= splits * self.split_cost:
+            return root.cut_back()
         height = max(left.height, right.height) + 1
-        tree, leaf = Node(errors, splits, height, feature, rank, (left, right)), self.leaf(order)
-        return tree if self.cost(tree) < self.cost(leaf) else leaf
+        return Node(
+            errors, root.leaf_errors, splits, height, root.feature, root.rank, (left, right)
+        )
 
-    def best_split(self, order: np.ndarray, gini: bool) -> tuple[int, int] | None:
-        """The feature and rank of the best single split, if there is one to make."""
-        totals = class_weights(self.data, order)
-        if np.count_nonzero(totals) < 2:
-            return None
-        split = _best_split(self.data, order, self.least, gini, totals, np.empty_like(totals))
-        return split if split[0] >= 0 else None
-
-    def stump(self, order: np.ndarray, gini: bool = False) -> Node:
+    def stump(self, order: np.ndarray) -> Node:
         """The best tree of at most one split."""
-        split = self.best_split(order, gini)
-        if split is None:
-            return self.leaf(order)
-        feature, rank = split
-        sides = np.split(order[feature : feature + 1], [cut_at(order, feature, rank)], axis=1)
-        return self.join(order, feature, rank, *map(self.leaf, sides))
+        return self.grow(order, np.array([STUMP]), 1)
 
     def cart(self, order: np.ndarray, depth: int) -> Node:
         """CART's tree by Gini impurity, without the splits that do not pay."""
-        if depth == 1:
-            return self.stump(order, gini=True)
-        split = self.best_split(order, gini=True)
-        if split is None:
-            return self.leaf(order)
-        feature, rank = split
-        sides = [self.cart(side, depth - 1) for side in partition(self.data, order, feature, rank)]
-        return self.join(order, feature, rank, *sides)
+        return self.grow(order, np.array([CART - depth]), depth)
 
-
-@kernel
-def _best_split(
-    data: Dataset, order: np.ndarray, least: int, gini: bool, totals: np.ndarray, left: np.ndarray
-) -> tuple[int, int]:
-    size = order.shape[1]
-    total, squares = 0.0, 0.0
-    for weight in totals:
-        total += weight
-        squares += float(weight) * weight
-    best, best_feature, best_rank = -1.0, -1, -1
-    for feature in range(len(order)):
-        for label in range(data.classes):
-            left[label] = 0
-        left_weight, left_squares, right_squares = 0.0, 0.0, squares
-        for cut in range(1, size - least + 1):
-            entry = order[feature, cut - 1]
-            label, weight = np.uint32(data.labels[entry & ROW]), data.weights[entry & ROW]
-            left_squares += float(weight) * (2 * left[label] + weight)
-            right_squares -= float(weight) * (2 * (totals[label] - left[label]) - weight)
-            left[label] += weight
-            left_weight += weight
-            if cut < least or entry >> 32 == order[feature, cut] >> 32:
-                continue
-            if gini:
-                score = left_squares / left_weight + right_squares / (total - left_weight)
-            else:
-                most_left = most_right = 0
-                for label in range(data.classes):
-                    most_left = max(most_left, left[label])
-                    most_right = max(most_right, totals[label] - left[label])
-                score = float(most_left + most_right)
-            if score > best:
-                best, best_feature, best_rank = score, feature, entry >> 32
-    return best_feature, best_rank
+    def grow(self, order: np.ndarray, plan: np.ndarray, depth: int) -> Node:
+        """The tree whose nodes `plan` lists in depth-first order."""
+        built: list[Node] = []
+        nodes = grow(self.data, order, (self.least, self.least_weight), plan, depth)
+        for split, errors in reversed(nodes.tolist()):
+            node = Node(errors, errors, feature=split >> 32, rank=split & ROW)
+            built.append(node if split == LEAF else self.join(node, built.pop(), built.pop()))
+        return built[0]

@@ -134,6 +134,11 @@ class _Model:
             self._rows(leaves, 0, np.inf, (1, self.reaches), (-self.goal.least, used)),
             self._rows(leaves, 0, 0, (1, self.predicts), (-1, used)),
         ]
+        if self.goal.least_weight:
+            least = self.goal.least_weight * self.goal.data.unit / self.scale
+            parts.append(
+                self._rows(leaves, 0, np.inf, (self.weights, self.reaches), (-least, used))
+            )
         for label in range(self.goal.data.classes):
             wrong = self.weights * (self.goal.data.labels != label)
             terms = (wrong, self.reaches), (wrong.sum(), self.predicts[:, [label]])
@@ -161,16 +166,19 @@ class _Model:
 
     def decode(self, solution: np.ndarray, order: np.ndarray, node: int = 0) -> Node:
         """Read each split from the rows that go left: its threshold may sit on a row."""
+        leaf = self.goal.leaf(order)
         if node >= self.branches or solution[self.splits[node]] < 0.5:
-            return self.goal.leaf(order)
+            return leaf
         data, feature = self.goal.data, int(solution[self.uses[node]].argmax())
         goes_left = solution[self.reaches[self._leaves(2 * node + 1)]].sum(axis=0) > 0.5
         rank = int(data.ranks[feature, goes_left].max())
         left, right = partition(data, order, feature, rank)
-        if min(left.shape[1], right.shape[1]) < self.goal.least:
-            return self.goal.leaf(order)  # The solver's tolerance let a row stray.
+        rows = min(left.shape[1], right.shape[1])
+        weight = min(class_weights(data, left).sum(), class_weights(data, right).sum())
+        if rows < self.goal.least or weight < self.goal.least_weight:
+            return leaf  # The solver's tolerance let a row stray.
         sides = (
             self.decode(solution, left, 2 * node + 1),
             self.decode(solution, right, 2 * node + 2),
         )
-        return self.goal.join(order, feature, rank, *sides)
+        return self.goal.join(leaf._replace(feature=feature, rank=rank), *sides)

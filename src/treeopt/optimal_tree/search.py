@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from treeopt.optimal_tree.dataset import partition
 from treeopt.optimal_tree.exact import Exact
 from treeopt.optimal_tree.nodes import Answer, Goal, Node
+from treeopt.optimal_tree.tables import make_tables
 from treeopt.solving import Run, Status
 
 _WORK_ON_TIES = 1_000_000  # entries; about a millisecond
@@ -18,6 +20,8 @@ def search(goal: Goal, order: np.ndarray, depth: int, start: Node, run: Run) -> 
     if depth == 1:
         tree = goal.stump(order)
         return Answer(Status.OPTIMAL, tree, goal.cost(tree))
+    if depth > 2 and not goal.least_weight:
+        goal = goal._replace(tables=make_tables(goal.data))
     climb = _Climb(Exact(goal, run), order, depth, start)
     status = climb.run()
     tree = climb.tree
@@ -47,8 +51,9 @@ class _Climb:
                 self._offer(self._refit(self.tree, self.order, self.depth, reach))
                 if self.goal.cost(self.tree) <= self.bound and self.exact.stopped is None:
                     break
-                if look_ahead and reach < self.depth:
-                    leaf = self.goal.leaf(self.order)
+                # One level short of the whole, a deep look ahead costs more than it saves.
+                if look_ahead and reach < self.depth - (reach > 3):
+                    leaf = self.tree.cut_back()
                     self._offer(self._look_ahead(leaf, self.order, self.depth, reach))
                 if self.exact.stopped:
                     break
@@ -77,14 +82,14 @@ class _Climb:
         """Keep the top of `tree`, and solve its last `reach` levels exactly."""
         if depth == reach or not tree.sides:
             return self._solve(tree, order, reach)
-        return self._below(tree, order, lambda *side: self._refit(*side, depth - 1, reach))
+        return self._below(tree, order, partial(self._refit, depth=depth - 1, reach=reach))
 
     def _look_ahead(self, start: Node, order: np.ndarray, depth: int, reach: int) -> Node:
         """Grow a tree in which each split is the root of an optimal tree of `reach` levels."""
         tree = self._solve(start, order, reach)
         if depth == reach or not tree.sides:
             return tree
-        return self._below(tree, order, lambda *side: self._look_ahead(*side, depth - 1, reach))
+        return self._below(tree, order, partial(self._look_ahead, depth=depth - 1, reach=reach))
 
     def _below(
         self, tree: Node, order: np.ndarray, improve: Callable[[Node, np.ndarray], Node]
@@ -92,4 +97,4 @@ class _Climb:
         if self.exact.stopped:
             return tree
         orders = partition(self.goal.data, order, tree.feature, tree.rank)
-        return self.goal.join(order, tree.feature, tree.rank, *map(improve, tree.sides, orders))
+        return self.goal.join(tree, *map(improve, tree.sides, orders))

@@ -2,10 +2,23 @@
 
 import numpy as np
 
-from treeopt.optimal_tree import kernels
+from treeopt.optimal_tree import frames
+from treeopt.optimal_tree.cache import CACHED_TREE
 from treeopt.optimal_tree.dataset import ROW
+from treeopt.optimal_tree.lanes import LANES, Lanes, vectors
 from treeopt.optimal_tree.nodes import Goal
-from treeopt.optimal_tree.sweep import LANES, Sweep
+from treeopt.optimal_tree.state import (
+    BEST,
+    DEEP,
+    END,
+    FRAME,
+    INTERVAL,
+    OPENED,
+    SHALLOW,
+    WORK,
+    State,
+)
+from treeopt.optimal_tree.sweep import Sweep
 
 MOST_INTERVALS = 128  # in one task of a deep search; the queues start with room for their halves
 
@@ -22,79 +35,69 @@ class Worker:
             orders = _empty(levels, features, rows)
             orders[0] = order
         slots = 1 << (2 * features + 3 * MOST_INTERVALS).bit_length()
-        self._state = kernels.State(
+        self._state = State(
             split_cost=goal.split_cost,
-            frames=np.zeros(levels, kernels.FRAME),
-            queues=np.empty((levels, slots), kernels.INTERVAL),
+            frames=np.zeros(levels, FRAME),
+            queues=np.empty((levels, slots), INTERVAL),
             orders=orders,
             cumulative=_empty(levels, features, rows + 1 if data.weighted else 0),
-            trees=_empty(levels, 3, max(2 * min(2**depth, rows), kernels.CACHED_TREE)),
+            trees=_empty(levels, 3, max(2 * min(2**depth, rows), CACHED_TREE)),
             cache=cache,
-            counts=_empty(data.classes),
-            batch=np.empty(LANES, kernels.INTERVAL),
+            totals=_empty(data.classes),
+            batch=np.empty(LANES, INTERVAL),
             ranks=_empty(LANES),
             costs=_empty(2, 2, LANES),
             follows=_empty(LANES + 1),
             counters=np.zeros(4, np.int64),
-        )
-        signs = 2 * data.labels - 1 if data.classes == 2 else 1
-        self._arrays = Sweep(
-            _empty(features),
-            np.empty(len(data.labels), np.uint32),
-            data.labels,
-            data.weights * signs,
-            _aligned(data.classes, 4, LANES),
-            np.ones(LANES, np.int64),
-            *np.zeros((4, 2, LANES), np.int64),
+            lanes=Lanes(*np.zeros((2, LANES), np.int64), *np.zeros((4, 2, LANES), np.int64)),
+            sweep=Sweep(
+                features=_empty(features),
+                masks=np.empty(len(data.labels), np.uint32),
+                labels=data.labels,
+                weights=data.weights * (2 * data.labels - 1 if data.classes == 2 else 1),
+                tallies=vectors(data.classes, 4),
+            ),
+            tables=goal.tables,
+            table=vectors(len(goal.tables.continues), data.classes + 1),
         )
         self._root = root = self._state.frames[0]
         root["depth"], root["least"], root["size"] = depth, goal.least, rows
+        root["least_weight"] = goal.least_weight
         root["weight"], root["floor"] = data.weights[order[0] & ROW].sum(), goal.floor(order)
-        kernels.open_frame(data, self._state, self._arrays, 0)
-        if depth > 2:
-            root["stage"] = kernels.DEEP
+        frames.open_frame(data, self._state, 0)
+        root["stage"] = DEEP if depth > 2 else SHALLOW
 
     @property
     def opened(self) -> int:
-        return int(self._state.counters[kernels.OPENED])
+        return int(self._state.counters[OPENED])
 
     @property
     def work(self) -> int:
-        return int(self._state.counters[kernels.WORK])
+        return int(self._state.counters[WORK])
 
     def intervals(self) -> np.ndarray:
         """At first all cuts; after a task, the parts of its intervals that may still win."""
-        slots = np.arange(self._state.counters[kernels.END], self._root["tail"])
+        slots = np.arange(self._state.counters[END], self._root["tail"])
         return self._state.queues[0].take(slots, mode="wrap")
 
     def load(self, task: np.ndarray) -> None:
         self._state.queues[0, : len(task)] = task
         self._root["head"] = 0
-        self._root["tail"] = self._state.counters[kernels.END] = len(task)
+        self._root["tail"] = self._state.counters[END] = len(task)
 
-    def advance(
-        self, budget: int, work: int, cache: np.ndarray
-    ) -> tuple[bool, int, list[int] | None]:
+    def advance(self, budget: int, work: int, cache: np.ndarray) -> tuple[bool, int, np.ndarray]:
         """Whether the task is done, and the cost and nodes of any tree found below `budget`."""
         if cache is not self._state.cache:
             self._state = self._state._replace(cache=cache)
-        tree = self._state.trees[0, 2]
+        tree = self._state.trees[0, BEST]
         self._root["best"], tree[0] = budget, 0
-        status = kernels.advance(self._data, self._state, self._arrays, work)
-        if status == kernels.QUEUE_FULL:
+        status = frames.advance(self._data, self._state, work)
+        if status == frames.QUEUE_FULL:
             # A ring that is repeated holds each interval at its place in the longer ring.
             self._state = self._state._replace(queues=np.tile(self._state.queues, 2))
-        nodes = tree[1 : tree[0] + 1].tolist() or None
-        return status == kernels.DONE, int(self._root["best"]), nodes
+        nodes = tree[1 : tree[0] + 1].copy()
+        return status == frames.DONE, int(self._root["best"]), nodes
 
 
 def _empty(*shape: int) -> np.ndarray:
     return np.empty(shape, np.int64)
-
-
-def _aligned(*shape: int) -> np.ndarray:
-    """An int64 array that starts at a multiple of the size of a vector."""
-    size = np.prod(shape)
-    memory = _empty(size + LANES)
-    start = -(memory.ctypes.data // 8) % LANES
-    return memory[start : start + size].reshape(shape)

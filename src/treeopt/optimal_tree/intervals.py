@@ -1,0 +1,121 @@
+"""Intervals of cuts, and the bounds that rule them out.
+
+Solving both sides of one cut bounds the cuts around it: more rows never make a side cheaper, nor
+dearer by more than their weight.
+
+With a least leaf size, more rows can make a side cheaper. A side that gains up to k rows is
+bounded by solving it with leaves that may be k rows smaller. Such a solve is called *relaxed*.
+The same goes for a least weight.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from treeopt.optimal_tree.compiling import subkernel
+from treeopt.optimal_tree.dataset import Dataset
+from treeopt.optimal_tree.state import State
+
+
+@subkernel
+def count_below(values: np.ndarray, first: int, end: int, limit: int) -> int:
+    """The first index in [first, end] from which the rising `values` are at least `limit`."""
+    size = end - first
+    while size > 1:
+        half = size >> 1
+        first += half * (values[np.uint64(first + half - 1)] < limit)
+        size -= half
+    return first + (size > 0 and values[np.uint64(first)] < limit)
+
+
+@subkernel
+def weight_before(data: Dataset, state: State, level: int, feature: int, cut: int) -> int:
+    return state.cumulative[level, feature, cut] if data.weighted else cut * data.unit
+
+
+@subkernel
+def trim(data: Dataset, state: State, level: int, interval: Any) -> bool:
+    """Drop the cuts that cannot beat the frame's best, and tell whether any is left."""
+    budget = state.frames[level].best - state.split_cost
+    if max(interval.left + interval.right, interval.left_offset + interval.right_offset) >= budget:
+        return False
+    lightest = interval.left + interval.right_offset - budget + 1
+    too_heavy = budget - interval.left_offset - interval.right
+    _keep_between(data, state, level, interval, lightest, too_heavy)
+    order = state.orders[level, interval.feature]
+    return interval.first <= interval.last and (
+        order[interval.first - 1] >> 32 < order[interval.last] >> 32
+    )
+
+
+@subkernel
+def _keep_between(
+    data: Dataset, state: State, level: int, interval: Any, lightest: int, too_heavy: int
+) -> None:
+    """Narrow an interval by the weight before its cuts."""
+    if data.weighted:
+        weights = state.cumulative[level, interval.feature]
+        interval.first = count_below(weights, interval.first, interval.last + 1, lightest)
+        interval.last = count_below(weights, interval.first, interval.last + 1, too_heavy) - 1
+    else:
+        interval.first = max(interval.first, -(-lightest >> data.shift))
+        interval.last = min(interval.last, (too_heavy - 1) >> data.shift)
+
+
+@subkernel
+def next_slot(state: State, level: int, interval: Any) -> Any:
+    """Copy an interval to just past the queue's tail."""
+    slot = state.frames[level].tail & (state.queues.shape[1] - 1)
+    state.queues[level, slot] = interval
+    return state.queues[level, slot]
+
+
+@subkernel
+def head(state: State, level: int) -> Any:
+    return state.queues[level, state.frames[level].head & (state.queues.shape[1] - 1)]
+
+
+@subkernel
+def end_before(interval: Any, cut: int, weight: int, left: int, grown_right: int) -> None:
+    interval.last = cut - 1
+    interval.left_offset = max(interval.left_offset, left - weight)
+    interval.right = max(interval.right, grown_right)
+
+
+@subkernel
+def begin_after(interval: Any, cut: int, weight: int, grown_left: int, right: int) -> None:
+    interval.first = cut + 1
+    interval.left = max(interval.left, grown_left)
+    interval.right_offset = max(interval.right_offset, right + weight)
+
+
+@subkernel
+def fill_queue(data: Dataset, state: State, level: int) -> None:
+    frame = state.frames[level]
+    frame.head = frame.tail = 0
+    for feature in range(len(data.ranks)):
+        interval = state.queues[level, frame.tail]
+        interval.feature = feature
+        interval.first, interval.last = frame.least, frame.size - frame.least
+        interval.low = state.orders[level, feature, 0] >> 32
+        interval.high = (state.orders[level, feature, frame.size - 1] >> 32) - 1
+        interval.left = interval.right = interval.right_offset = 0
+        interval.left_offset = -frame.weight * data.unit
+        if frame.least_weight:
+            too_heavy = (frame.weight - frame.least_weight + 1) * data.unit
+            _keep_between(data, state, level, interval, frame.least_weight * data.unit, too_heavy)
+        frame.tail += interval.low <= interval.high
+
+
+@subkernel
+def relax(data: Dataset, state: State, level: int, interval: Any, cut: int) -> tuple[int, int]:
+    """A leaf's least rows and weight at which the sides of `cut` bound all of the interval's."""
+    frame, entries = state.frames[level], state.orders[level, interval.feature]
+    first = interval.first if entries[interval.first - 1] >> 32 < entries[cut - 1] >> 32 else cut
+    last = interval.last if entries[cut] >> 32 < entries[interval.last] >> 32 else cut
+    least_weight = 0
+    if frame.least_weight:
+        weights = state.cumulative[level, interval.feature]
+        reach = max(weights[cut] - weights[first], weights[last] - weights[cut]) >> data.shift
+        least_weight = max(frame.least_weight - reach, 0)
+    return max(frame.least - max(cut - first, last - cut), 1), least_weight

@@ -1,0 +1,171 @@
+"""Trees of two levels, solved 32 root splits at a time."""
+
+import numpy as np
+
+from treeopt.optimal_tree.compiling import subkernel
+from treeopt.optimal_tree.dataset import ROW, Dataset
+from treeopt.optimal_tree.intervals import (
+    begin_after,
+    count_below,
+    end_before,
+    head,
+    next_slot,
+    relax,
+    trim,
+    weight_before,
+)
+from treeopt.optimal_tree.lanes import LANES
+from treeopt.optimal_tree.state import BEST, STUMP, WORK, State
+from treeopt.optimal_tree.sweep import sweep
+from treeopt.optimal_tree.tables import SPLITS_PER_BLOCK, tabulate
+
+_RELAXED, _TIGHTEST = range(2)  # the kinds of `State.costs`
+
+
+@subkernel
+def solve_batch(data: Dataset, state: State, level: int) -> None:
+    """Try the next cuts of the queue, with a stump or a leaf on each side."""
+    count = _choose_lanes(data, state, level)
+    if count:
+        _set_masks(state, level, count)
+        _sweep_lanes(data, state, level, count)
+        _queue_gaps(data, state, level, count)
+
+
+@subkernel
+def solve_by_tables(data: Dataset, state: State, level: int, entries: np.ndarray) -> None:
+    """Try every split of the rows of `entries`, with a stump or a leaf on each side."""
+    frame, tables, lanes = state.frames[level], state.tables, state.lanes
+    for block in range(len(tables.masks)):
+        masks, first = tables.masks[block], block * SPLITS_PER_BLOCK
+        tabulate(data, tables, lanes, state.table, masks, entries, frame.weight, frame.least)
+        for lane in range(1, min(len(tables.splits) - first + 1, LANES)):
+            sides = _side_cost(data, state, 0, lane) + _side_cost(data, state, 1, lane)
+            allowed = min(lanes.size[0, lane], lanes.size[1, lane]) >= frame.least
+            if allowed and sides + state.split_cost < frame.best:
+                _accept(state, level, sides + state.split_cost, tables.splits[first + lane - 1])
+        state.counters[WORK] += len(tables.splits) * data.classes + frame.size * len(data.ranks)
+
+
+@subkernel
+def _side_cost(data: Dataset, state: State, side: int, lane: int) -> int:
+    stump = state.lanes.stump[side, lane] * data.unit + state.split_cost
+    return min(state.lanes.leaf[side, lane] * data.unit, stump)
+
+
+@subkernel
+def _accept(state: State, level: int, cost: int, split: int) -> None:
+    state.frames[level].best = cost
+    tree = state.trees[level, BEST]
+    tree[0], tree[1], tree[2], tree[3] = 3, split, STUMP, STUMP
+
+
+@subkernel
+def _choose_lanes(data: Dataset, state: State, level: int) -> int:
+    """Spread the lanes evenly over the next intervals, and return how many are in use."""
+    frame, lanes = state.frames[level], state.lanes
+    count = 0
+    while count < LANES and frame.head < frame.tail:
+        interval = head(state, level)
+        share = max((LANES - count) // (frame.tail - frame.head), 1)
+        frame.head += 1
+        if not trim(data, state, level, interval):
+            continue
+        order = state.orders[level, interval.feature]
+        low = order[interval.first - 1] >> 32
+        span = (order[interval.last] >> 32) - low
+        share = min(share, span)
+        step = ((span + 1) << 16) // (share + 1)
+        cut, first_lane = interval.first - 1, count
+        for part in range(1, share + 1):
+            rank = low + (part * step >> 16) - 1
+            if rank < order[cut] >> 32:
+                continue  # The same cut as in the lane before.
+            cut = count_below(order, cut + 1, interval.last, (rank + 1) << 32)
+            weight = weight_before(data, state, level, interval.feature, cut) >> data.shift
+            state.batch[count] = interval
+            state.ranks[count] = rank
+            lanes.size[0, count], lanes.size[1, count] = cut, frame.size - cut
+            lanes.weight[0, count], lanes.weight[1, count] = weight, frame.weight - weight
+            state.follows[count] = count > first_lane
+            if count > first_lane:
+                state.batch[count].first = lanes.size[0, count - 1] + 1
+                state.batch[count - 1].last = cut - 1
+            count += 1
+    state.follows[count] = False
+    return count
+
+
+@subkernel
+def _set_masks(state: State, level: int, count: int) -> None:
+    size, lanes = state.frames[level].size, state.lanes
+    for position in range(size):
+        state.sweep.masks[state.orders[level, 0, position] & ROW] = 0
+    end = 0
+    while end < count:
+        # A run of lanes with one feature and rising cuts takes one walk.
+        start, feature = end, state.batch[end].feature
+        end += 1
+        while (
+            end < count
+            and state.batch[end].feature == feature
+            and lanes.size[0, end] > lanes.size[0, end - 1]
+        ):
+            end += 1
+        order = state.orders[level, feature]
+        begin = 0
+        for lane in range(start, end):
+            bits = (1 << end) - (1 << lane)
+            for position in range(begin, lanes.size[0, lane]):
+                state.sweep.masks[order[np.uint64(position)] & ROW] |= bits
+            begin = lanes.size[0, lane]
+
+
+@subkernel
+def _sweep_lanes(data: Dataset, state: State, level: int, count: int) -> None:
+    """Fill `state.costs`: by a relaxed sweep, then by an exact one if some lane may still win."""
+    frame, lanes, costs, order = state.frames[level], state.lanes, state.costs, state.orders[level]
+    for kind in range(_RELAXED, _TIGHTEST + 1):
+        limits, exact = 0, True
+        for lane in range(count):
+            least, weight = frame.least, frame.least_weight
+            if kind == _RELAXED and (least > 1 or weight):
+                least, weight = relax(data, state, level, state.batch[lane], lanes.size[0, lane])
+            lanes.least[lane], lanes.least_weight[lane] = least, weight
+            limits = max(limits, 2 if weight else int(least > 1))
+            exact &= least == frame.least and weight == frame.least_weight
+        sweep(state.sweep, lanes, order, frame.size, frame.usable, frame.weight, limits)
+        best, split = frame.best, 0
+        for lane in range(count):
+            total = state.split_cost
+            for side in range(2):
+                cost = _side_cost(data, state, side, lane)
+                costs[kind, side, lane] = costs[_TIGHTEST, side, lane] = cost
+                total += cost
+            if total < best:
+                best, split = total, state.batch[lane].feature << 32 | state.ranks[lane]
+        if best == frame.best:
+            return
+        if exact:
+            _accept(state, level, best, split)
+            return
+
+
+@subkernel
+def _queue_gaps(data: Dataset, state: State, level: int, count: int) -> None:
+    """Queue what lies before each lane's cut, and after the last one in each interval."""
+    frame, cuts, weights = state.frames[level], state.lanes.size[0], state.lanes.weight[0]
+    relaxed, tightest = state.costs[_RELAXED], state.costs[_TIGHTEST]
+    for lane in range(count):
+        cut, weight = cuts[lane], weights[lane] * data.unit
+        before = next_slot(state, level, state.batch[lane])
+        if state.follows[lane]:
+            last = lane - 1
+            passed = weights[last] * data.unit
+            begin_after(before, cuts[last], passed, relaxed[0, last], tightest[1, last])
+        end_before(before, cut, weight, tightest[0, lane], relaxed[1, lane])
+        frame.tail += trim(data, state, level, before)
+        if not state.follows[lane + 1]:
+            after = next_slot(state, level, state.batch[lane])
+            begin_after(after, cut, weight, relaxed[0, lane], tightest[1, lane])
+            frame.tail += trim(data, state, level, after)
