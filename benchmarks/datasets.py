@@ -11,6 +11,14 @@ from scipy import sparse
 
 # Nothing in treeopt was tuned on these.
 HELD_OUT = {"ames_housing", "aqsoldb_atompairs", "california_housing"}
+# These have over a hundred features.
+WIDE = {
+    "aqsoldb_atompairs",
+    "chembl_ox2_atompairs",
+    "merck_3a4_subsample",
+    "permeability",
+    "solubility",
+}
 
 
 def load(folder: Path | str, name: str) -> tuple[pd.DataFrame, np.ndarray]:

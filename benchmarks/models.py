@@ -68,6 +68,12 @@ QUICK = [
     "xgb:permeability:6:200",
     "ox2:4:200",
 ]
+# Models on three quarters of the rows, like those of the published study.
+STUDY = [
+    *(f"xgb:concrete:{size}:rows=75" for size in ("4:200", "6:100", "6:500")),
+    *(f"xgb:concrete:{size}:rows=75:bins=64" for size in ("4:1000", "11:1000")),
+    *(f"xgb:winequality_red:{size}:rows=75" for size in ("6:100", "6:500")),
+]
 
 
 def load(folder: Path | str, name: str) -> Any:
@@ -87,6 +93,10 @@ def load(folder: Path | str, name: str) -> Any:
 
 def is_held_out(name: str) -> bool:
     return name.split(":")[1] in datasets.HELD_OUT
+
+
+def is_wide(name: str) -> bool:
+    return name.startswith("ox2:") or name.split(":")[1] in datasets.WIDE
 
 
 def _ox2(folder: Path, levels: int, trees: int) -> Any:

@@ -52,7 +52,7 @@ def test_an_exception_in_a_callback_reaches_the_caller(backend, monkeypatch, cap
     def fail(*_):
         raise ZeroDivisionError("in the walk")
 
-    monkeypatch.setattr(MisicModel, "broken_split_rows", fail)
+    monkeypatch.setattr(MisicModel, "broken_by", fail)
 
     with pytest.raises(ZeroDivisionError, match="in the walk"):
         treeopt.optimize(noisy_model(7, 8), solver=backend(warm_start=False))
@@ -61,7 +61,7 @@ def test_an_exception_in_a_callback_reaches_the_caller(backend, monkeypatch, cap
 
 @on_both
 def test_ctrl_c_gives_the_best_so_far(backend, monkeypatch):
-    walk, pressed, answered = MisicModel.broken_split_rows, threading.Event(), threading.Event()
+    walk, pressed, answered = MisicModel.broken_by, threading.Event(), threading.Event()
 
     def press_and_hang(model, candidate):
         if not pressed.is_set():
@@ -70,7 +70,7 @@ def test_ctrl_c_gives_the_best_so_far(backend, monkeypatch):
             answered.wait(60)  # like a solver deep in an LP
         return walk(model, candidate)
 
-    monkeypatch.setattr(MisicModel, "broken_split_rows", press_and_hang)
+    monkeypatch.setattr(MisicModel, "broken_by", press_and_hang)
     model = noisy_model(7, 8)
 
     with pytest.raises(treeopt.Interrupted) as caught:

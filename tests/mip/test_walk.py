@@ -53,13 +53,16 @@ def test_the_walk_adds_the_first_broken_row_of_each_tree(candidate, expected):
     model = MisicModel(prepare(ensemble).solver_problem())
     names = model.column_names()
 
-    rows = model.broken_split_rows(np.array([candidate.get(name, 0.0) for name in names]))
+    values = np.array([candidate.get(name, 0.0) for name in names])
+
+    rows = model.broken_by(values)
 
     found = [
-        ({names[column]: value for column, value in zip(columns, values, strict=True)}, high)
-        for columns, values, _, high in (rows.unpack() if rows else [])
+        ({names[column]: value for column, value in zip(columns, factors, strict=True)}, high)
+        for columns, factors, _, high in (rows.unpack() if rows else [])
     ]
     assert found == expected
+    assert model.accepts(values.take) == (not expected)
 
 
 @pytest.mark.parametrize("backend", [treeopt.Gurobi, treeopt.SCIP])

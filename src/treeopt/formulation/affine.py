@@ -34,10 +34,6 @@ def bounded(forms: sparse.csr_array, low: float = -np.inf, high: float = np.inf)
     return LinearRows(matrix, low - constant, high - constant)
 
 
-def evaluate(forms: sparse.csr_array, solution: np.ndarray) -> np.ndarray:
-    return forms @ np.append(solution, 1.0)
-
-
 def power_of_two(size: ArrayLike) -> np.ndarray:
     """A power of two near each size, or 1 for 0. Scaling by one loses no digits."""
     return np.ldexp(1.0, np.frexp(size)[1])

@@ -7,6 +7,8 @@ from treeopt.formulation.affine import bounded, expand, gather, power_of_two
 from treeopt.problem.structure import Problem, Splits
 from treeopt.solvers.program import LinearRows, stack
 
+_MAX_SPREAD = 1e6  # of a column's largest value over its typical one
+
 
 class Choices:
     """Mišić's binaries x, which are a program's first columns.
@@ -94,16 +96,16 @@ class Positions:
         self.integer = cells.integer[self.feature]
 
         ends = np.array([low[self._option], high[self._option]])
-        self._anchor, self._unit, self.low, self.high = np.zeros((4, self.count))
-        order = np.argsort(self._piece, kind="stable")
-        for index, members in enumerate(_groups(order, np.bincount(self._piece))):
-            self._anchor[index] = np.clip(0.0, ends[0, members[0]], ends[1, members[-1]])
-            away = ends[:, members] - self._anchor[index]
-            # The lower median ignores a far-away bound on a feature with a few cells.
-            typical = np.quantile(np.abs(away[away != 0]), 0.5, method="lower")
-            self._unit[index] = 1.0 if self.integer[index] else power_of_two(typical)
-            self.low[index] = min(away.min(), 0.0) / self._unit[index]
-            self.high[index] = max(away.max(), 0.0) / self._unit[index]
+        least, most = np.full((2, self.count), [[np.inf], [-np.inf]])
+        np.minimum.at(least, self._piece, ends[0])
+        np.maximum.at(most, self._piece, ends[1])
+        self._anchor = np.clip(0.0, least, most)
+        reach = np.abs(ends - self._anchor[self._piece]).max(axis=0)
+        self._unit = np.where(self.integer, 1.0, _typical(reach, self._piece))
+        self.low, self.high = (
+            (least - self._anchor) / self._unit,
+            (most - self._anchor) / self._unit,
+        )
         self.typical = np.zeros(len(cells.integer))  # (features,) how far a sloped input may move
         self.typical[self.feature] = self._unit
         self._ends = (ends - self._anchor[self._piece]) / self._unit[self._piece]
@@ -144,5 +146,9 @@ class Positions:
         return self._piece[np.isin(self._option, self._choices.rank[cell])]
 
 
-def _groups(items: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    return np.split(items, np.cumsum(sizes))[:-1]
+def _typical(sizes: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """About each group's median, which ignores a far-away bound or a threshold next to 0."""
+    ordered, counts = sizes[np.lexsort((sizes, group))], np.bincount(group)
+    last = np.cumsum(counts) - 1
+    # With two sizes or fewer, the median is the larger.
+    return power_of_two(np.maximum(ordered[last - (counts - 1) // 2], ordered[last] / _MAX_SPREAD))

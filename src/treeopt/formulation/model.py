@@ -1,5 +1,7 @@
 """Mišić's model: V. Mišić, "Optimization of tree ensembles", Operations Research 68(5), 2020."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import sparse
 
@@ -20,6 +22,7 @@ class MisicModel:
     """The columns are the binaries x, one y for each leaf, and the positions within cells.
 
     Each node but a root has a split constraint: its leaves weigh at most its side of the split.
+    The model serves a back end as the `LazyRows` for those.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -40,7 +43,8 @@ class MisicModel:
         self.positions = Positions(problem, self.choices, self.choices.count + len(self.leaf))
         self.width = self.choices.count + len(self.leaf) + self.positions.count + 1  # of a form
         self.indicators = self.choices.indicators(self.width)
-        self._left_sides = self.choices.left_sides(problem.splits, self.width)
+        left_sides = self.choices.left_sides(problem.splits, self.choices.count + 1)
+        self._left_sides, self._left_constant = affine.split_constant(left_sides)
         self.row_forms = self.positions.terms(self.indicators) + self._score_terms()
 
     def program(self, lazy: bool = False) -> Program:
@@ -73,35 +77,38 @@ class MisicModel:
                 f"The split constraints have {(end - first).sum():,} non-zeros, and the limit is "
                 f"{_MAX_NONZEROS:,}. Use the default solver, or a solver with lazy=True."
             )
-        row, leaf = expand(first, end)
-        parent = self._parent[node]
-        is_right = node != parent + 1
-        sides = self._left_sides[self.problem.forest.split[parent]].tocoo()
-        # Left: sum of y - X <= 0. Right: sum of y + X - 1 <= 0.
-        sign = np.where(is_right, 1.0, -1.0)[sides.row]
-        right_row = np.flatnonzero(is_right)
-        weight_over_side = gather(
-            (len(node), self.width),
-            np.concatenate([row, sides.row, right_row]),
-            np.concatenate(
-                [self.leaf_column[leaf], sides.col, np.full_like(right_row, self.width - 1)]
-            ),
-            np.concatenate([np.ones(len(row)), sign * sides.data, -np.ones(len(right_row))]),
+        parent, sides = self._parent[node], self._left_sides
+        split, is_right = self.problem.forest.split[parent], node != parent + 1
+        # Left: sum of y - X <= 0. Right: sum of y + X <= 1.
+        sign = np.where(is_right, 1.0, -1.0)
+        x_row, entry = expand(sides.indptr[split], sides.indptr[split + 1])
+        y_row, leaf = expand(first, end)
+        matrix = gather(
+            (len(node), self.width - 1),
+            np.append(x_row, y_row),
+            np.append(sides.indices[entry], self.leaf_column[leaf]),
+            np.append(sign[x_row] * sides.data[entry], np.ones(len(leaf))),
         )
-        return bounded(weight_over_side, high=0.0)
+        high = is_right - sign * self._left_constant[split]
+        return LinearRows(matrix, np.full(len(node), -np.inf), high)
 
-    def broken_split_rows(self, candidate: np.ndarray) -> LinearRows | None:
+    def broken_by(self, candidate: np.ndarray) -> LinearRows | None:
         """For each tree, the first split constraint on the candidate's path that it breaks."""
-        _, stray = self._walk(candidate)
+        weight_before = np.append(0.0, np.cumsum(candidate[self.leaf_column]))
+        _, stray = self._walk(candidate[: self.choices.count], weight_before)
         return self.split_rows(stray[stray >= 0]) if (stray >= 0).any() else None
+
+    def accepts(self, read: Callable[[np.ndarray], np.ndarray]) -> bool:
+        """Whether each tree's whole weight is on the leaf that the candidate's binaries lead to."""
+        reached = self._leaves_reached(read(np.arange(self.choices.count)))
+        return bool((read(self.leaf_column[reached]) >= 1 - 10 * _STRAY_WEIGHT).all())
 
     def encode(self, point: Points) -> np.ndarray:
         """The values of all columns at an input."""
         solution = np.zeros(self.width - 1)
         solution[: self.choices.count] = self.choices.encode(point.cell)
+        solution[self.leaf_column[self.leaves_at(point.cell)]] = 1.0
         solution[self.positions.column] = self.positions.encode(point.cell, point.x)
-        reached, _ = self._walk(solution)
-        solution[self.leaf_column[self._leaves_before[reached]]] = 1.0
         return solution
 
     def decode(self, solution: np.ndarray) -> Points:
@@ -135,25 +142,20 @@ class MisicModel:
             (weights @ rows.weights)[forest.score[self.tree]] * forest.value[self.leaf],
         )
 
-    def reached_leaves(self, point: Points) -> np.ndarray:
-        return np.flatnonzero(self.encode(point)[self.leaf_column])
+    def leaves_at(self, cell: np.ndarray) -> np.ndarray:
+        """Each tree's leaf for an input in these cells."""
+        return self._leaves_reached(self.choices.encode(cell))
 
-    def _walk(self, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        forest = self.problem.forest
-        goes_left = (affine.evaluate(self._left_sides, candidate) > 0.5)[forest.split]
-        weight_before = np.append(0.0, np.cumsum(candidate[self.leaf_column]))[self._leaves_before]
-        reached, stray = np.empty((2, len(forest.score)), np.int32)
-        walk(
-            forest.root,
-            forest.right,
-            self._end,
-            goes_left,
-            weight_before,
-            _STRAY_WEIGHT,
-            reached,
-            stray,
-        )
-        return reached, stray
+    def _leaves_reached(self, binaries: np.ndarray) -> np.ndarray:
+        return self._walk(binaries, np.zeros(len(self.leaf) + 1))[0]
+
+    def _walk(self, binaries: np.ndarray, weight_before: np.ndarray) -> np.ndarray:
+        """The `reached` and `stray` of `walk`."""
+        goes_left = self._left_sides @ binaries + self._left_constant > 0.5
+        forest, found = self.problem.forest, np.empty((2, len(self.tree_start) - 1), np.int32)
+        trees = (forest.root, forest.right, forest.split, self._end, self._leaves_before)
+        walk(*trees, goes_left, weight_before, _STRAY_WEIGHT, *found)
+        return found
 
     def _score_terms(self) -> sparse.csr_array:
         """For each of the problem's rows, the form of its constant and its trees."""

@@ -67,7 +67,7 @@ def settle(model: MisicModel, point: Points) -> Verdict:
 def _row_values(model: MisicModel, point: Points) -> tuple[np.ndarray, np.ndarray]:
     """Each row's value, and the sum of the sizes of its terms."""
     forest, rows = model.problem.forest, model.problem.rows
-    leaf_value = forest.value[model.leaf[model.reached_leaves(point)]]
+    leaf_value = forest.value[model.leaf[model.leaves_at(point.cell)]]
     scores = forest.base + np.bincount(forest.score, leaf_value, len(forest.base))
     spread = np.abs(forest.base) + np.bincount(forest.score, np.abs(leaf_value), len(forest.base))
     linear = rows.slope[:, point.cell] * np.nan_to_num(point.x)
@@ -110,7 +110,7 @@ def exclusion(model: MisicModel, verdict: Verdict) -> LinearRows:
     """The row "some feature or tree adds more to the weighted rows than it did in the verdict"."""
     choices = model.choices
     option_gain, leaf_gain = model.gains(verdict.weights)
-    chosen, reached = choices.rank[verdict.point.cell], model.reached_leaves(verdict.point)
+    chosen, reached = choices.rank[verdict.point.cell], model.leaves_at(verdict.point.cell)
     better_option = np.flatnonzero(option_gain > option_gain[chosen][choices.feature])
     better_leaf = np.flatnonzero(leaf_gain > leaf_gain[reached][model.tree])
     options = gather((1, len(option_gain)), 0, better_option) @ model.indicators

@@ -51,12 +51,12 @@ class _Rounds:
             self._offer(
                 Points(cell, self._model.positions.decode(cell, np.zeros(self._model.width)))
             )
-        if self._run.known:
-            self._offer(_best_known(problem, self._run.known()))
         if self._backend.warm_start:
             from treeopt.search import warm_start
 
-            self._offer(warm_start(problem, replace(self._run, known=None)))
+            self._offer(warm_start(problem, self._run))
+        elif self._run.known:
+            self._offer(_best_known(problem, self._run.known()))
 
     def solve(self) -> Status:
         while self._bound > self._value:
@@ -109,7 +109,7 @@ class _Rounds:
             to_user=lambda value: to_user(value * unit + constant),
             cutoff=(cutoff - constant) / unit,
         )
-        lazy_rows = self._model.broken_split_rows if self._backend.lazy else None
+        lazy_rows = self._model if self._backend.lazy else None
         report = self._backend.solve_program(scaled, run, start, lazy_rows)
         if report.status == Status.INFEASIBLE and self._value > cutoff + unit:
             raise SolverError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -42,8 +42,14 @@ def stack(parts: list[LinearRows]) -> LinearRows:
     )
 
 
-# Given a candidate that is whole where it must be, the rows that it breaks, or None.
-LazyRows = Callable[[np.ndarray], LinearRows | None]
+class LazyRows(Protocol):
+    """Rows that are held back until a candidate, whole where it must be, breaks them."""
+
+    def broken_by(self, candidate: np.ndarray) -> LinearRows | None:
+        """Some rows that the candidate breaks, if there are any."""
+
+    def accepts(self, read: Callable[[np.ndarray], np.ndarray]) -> bool:
+        """Whether a candidate breaks none. `read` gives its values in some columns, slowly."""
 
 
 class Program(NamedTuple):

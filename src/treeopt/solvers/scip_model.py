@@ -1,11 +1,23 @@
 """A program as a PySCIPOpt model, with the plug-ins that watch it and generate its rows."""
 
+import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from pyscipopt import SCIP_EVENTTYPE, SCIP_RESULT, Conshdlr, Eventhdlr, Expr, ExprCons, Model
+from pyscipopt import (
+    SCIP_EVENTTYPE,
+    SCIP_RESULT,
+    Conshdlr,
+    Eventhdlr,
+    Expr,
+    ExprCons,
+    Model,
+    Variable,
+)
 
 from treeopt.errors import InputError, SolverError
 from treeopt.solvers.program import LinearRows
@@ -52,7 +64,8 @@ def solve(session: Session, params: Mapping[str, Any]) -> None:
                 raise InputError(f"SCIP has no parameter {name!r}.") from None
             except (TypeError, ValueError) as error:
                 raise InputError(f"SCIP's parameter {name!r} cannot be {value!r}.") from error
-        variables = _load(model, session)
+        with _collector_paused():
+            variables = _load(model, session)
         if session.status is None:
             _optimize(model, variables, session)
     finally:
@@ -82,6 +95,18 @@ def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[t
         for column, value in zip(columns, values, strict=True):
             add_coefficient(constraint, variables[column], value)
         yield row
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes several objects per row and no garbage; collecting would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _load(model: Model, session: Session) -> list[Any]:
@@ -162,29 +187,32 @@ class _LazyHandler(Conshdlr):
         self._session, self._variables = session, variables
 
     def conscheck(self, constraints: Any, solution: Any, *_: Any) -> dict[str, Any]:
+        def read(columns: np.ndarray) -> np.ndarray:
+            return _values(solution, [self._variables[column] for column in columns.tolist()])
+
         with self._session.guard():
-            if self._broken_rows(_values(solution, self._variables)) is None:
+            if self._session.lazy_rows is None or self._session.lazy_rows.accepts(read):
                 return {"result": SCIP_RESULT.FEASIBLE}
         return {"result": SCIP_RESULT.INFEASIBLE}
 
     def consenfolp(self, *_: Any) -> dict[str, Any]:
-        with self._session.guard():
-            values = [self.model.getSolVal(None, variable) for variable in self._variables]
-            rows = self._broken_rows(np.array(values))
-            if rows is None:
-                return {"result": SCIP_RESULT.FEASIBLE}
-            for row in add_rows(self.model, self._variables, rows):
-                self._session.count_generated(*row)
-            return {"result": SCIP_RESULT.CONSADDED}
-        return {"result": SCIP_RESULT.CUTOFF}  # after an exception, which the session raises
+        return self._enforce(Variable.getLPSol)
 
     def consenfops(self, *_: Any) -> dict[str, Any]:
-        return self.consenfolp()
+        return self._enforce(partial(self.model.getSolVal, None))
 
     def conslock(self, constraint: Any, kind: int, down: int, up: int) -> None:
         # Unlocked, a variable would be fixed at its best bound before its rows arrive.
         for variable in self._variables:
             self.model.addVarLocksType(variable, kind, down + up, down + up)
 
-    def _broken_rows(self, candidate: np.ndarray) -> LinearRows | None:
-        return self._session.broken_rows(candidate, self.model.feastol())
+    def _enforce(self, value_of: Callable[[Any], float]) -> dict[str, Any]:
+        with self._session.guard():
+            candidate = np.fromiter(map(value_of, self._variables), float, len(self._variables))
+            rows = self._session.broken_rows(candidate, self.model.feastol())
+            if rows is None:
+                return {"result": SCIP_RESULT.FEASIBLE}
+            for row in add_rows(self.model, self._variables, rows):
+                self._session.count_generated(*row)
+            return {"result": SCIP_RESULT.CONSADDED}
+        return {"result": SCIP_RESULT.CUTOFF}  # after an exception, which the session raises

@@ -113,7 +113,7 @@ class Session:
 
     def broken_rows(self, candidate: np.ndarray, tolerance: float) -> LinearRows | None:
         """The lazy rows that cut the candidate off, in the eyes of a solver with this tolerance."""
-        rows = self.lazy_rows(candidate) if self.lazy_rows else None
+        rows = self.lazy_rows.broken_by(candidate) if self.lazy_rows else None
         if rows is None:
             return None
         activity = rows.matrix @ candidate
