@@ -1,9 +1,12 @@
 """How kernels are compiled, and how long that has taken."""
 
+import functools
 import sys
 import time
+import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeGuard, TypeVar
 
 import numba
 from numba.core import event
@@ -24,15 +27,32 @@ def lean_kernel(function: Function) -> Function:
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
+    function.__qualname__ += f"_{_fingerprint(function):08x}"  # Numba names its cache after this.
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no writable cache folder.
         return numba.njit(**options)(function)
 
 
+def _fingerprint(function: Callable[..., Any]) -> int:
+    """Numba watches only a kernel's own file; this also covers those that the file imports from."""
+    sources = {getattr(value, "__module__", None) for value in function.__globals__.values()}
+    ours = sorted(name for name in {function.__module__, *sources} if _is_ours(name))
+    return zlib.crc32(b"".join(map(_read_source, ours)))
+
+
+def _is_ours(module: object) -> TypeGuard[str]:
+    return isinstance(module, str) and module.startswith("treeopt.")
+
+
+@functools.cache
+def _read_source(module: str) -> bytes:
+    return Path(str(sys.modules[module].__file__)).read_bytes()
+
+
 def subkernel(function: Function) -> Function:
     """A lean function that only kernels call. Calling it from Python crashes."""
-    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)(function)
 
 
 class _CompileWatch(event.Listener):
@@ -46,7 +66,7 @@ class _CompileWatch(event.Listener):
 
     def on_start(self, compilation: Any) -> None:
         dispatcher = compilation.data["dispatcher"]
-        if self._outermost is None and str(dispatcher.__module__).startswith("treeopt."):
+        if self._outermost is None and _is_ours(dispatcher.__module__):
             self._began, self._outermost = time.perf_counter(), dispatcher
             if not self._announced and sys.stderr is not None and sys.stderr.isatty():
                 print("treeopt: compiling, on first use only ...", file=sys.stderr)
