@@ -27,9 +27,10 @@ def make_axes(problem: Problem) -> Axes:
     start = rank[cells.start]
     axis = splits.feature.astype(np.int64)
     in_use = np.bincount(problem.forest.split + 1, minlength=len(axis) + 1)[1:] > 0
-    first_run = np.minimum(splits.start[:-1], len(splits.first) - 1)
-    slot = rank[splits.end[first_run]]
-    ordinary = (np.diff(splits.start) == 1) & (rank[splits.first[first_run]] == start[axis])
+    ordinary, slot = np.diff(splits.start) == 1, np.zeros(len(axis), np.int64)
+    only_run = splits.start[:-1][ordinary]
+    slot[ordinary] = rank[splits.end[only_run]]
+    ordinary[ordinary] = rank[splits.first[only_run]] == start[axis[ordinary]]
     flipped = np.zeros(len(axis), bool)
 
     extra = _ExtraAxes(start.tolist())

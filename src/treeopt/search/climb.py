@@ -131,13 +131,13 @@ def climb(
                     line[at + n_scores + score] += line[at + score]
                 if not terrain.allowed[candidate]:
                     continue
-                least, most, sloped = -np.inf, np.inf, False
+                least, most, sloped, relief = -np.inf, np.inf, False, 0.0
                 for row in range(n_rows):
                     trial[row] = rows[row] + offset[row, candidate]
                     for score in range(n_scores):
                         trial[row] += weights[row, score] * line[at + score]
                     rate = slope[row, candidate]
-                    sloped |= rate != 0
+                    sloped, relief = sloped | (rate != 0), relief + rate
                     if row and rate > 0:
                         least = max(least, -trial[row] / rate)
                     elif row and rate < 0:
@@ -146,8 +146,8 @@ def climb(
                 if sloped:
                     if cells.integer[feature]:
                         least, most = np.ceil(least - 1e-9), np.floor(most + 1e-9)
-                    rate = slope[0, candidate]
-                    place = most if rate > 0 else least if rate < 0 else min(max(old_x, least), most)
+                    rate = slope[0, candidate] if slope[0, candidate] else relief
+                    place = most if rate > 0 else least
                     place = min(max(place, cells.low[candidate]), cells.high[candidate])
                 value, violation = trial[0] + slope[0, candidate] * place, 0.0
                 for row in range(1, n_rows):

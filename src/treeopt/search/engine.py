@@ -73,10 +73,9 @@ class Engine:
                     self._turn.wait(0.05)
                 return self._status is None
             self._nodes += 1
-        frontier, branch = job
-        children, work = branch.expand()
+        children, work = job.branch.expand()
         with self._turn:
-            self._strategy.give(frontier, branch, children, work)
+            self._strategy.give(job, children, work)
             self._turn.notify_all()
         return True
 

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+PAUSE_WORK = 30_000.0  # After this much work a branch hands itself back, so that limits are seen.
+
 
 class Branch(Protocol):
     """A part of the inputs that is yet to be searched."""
@@ -18,6 +20,9 @@ class Branch(Protocol):
 
         Work is an estimate in microseconds, counted and not timed so that runs repeat.
         """
+
+    def lighten(self) -> None:
+        """Hold fewer bytes, at the cost of more work in `expand`."""
 
 
 class Frontier:
@@ -62,6 +67,19 @@ class Frontier:
                 self._stack.append(branch)
             else:
                 heapq.heappush(self._heap, (-branch.bound, -next(self._order), branch))
+
+    def lighten(self, nbytes: float) -> None:
+        """Lighten branches, those needed last first, until they hold at most `nbytes`."""
+        self._heap.sort()
+        for branch in itertools.chain((item[2] for item in reversed(self._heap)), self._stack):
+            if self.nbytes <= nbytes:
+                break
+            self.nbytes -= branch.nbytes
+            branch.lighten()
+            self.nbytes += branch.nbytes
+
+    def best(self) -> Branch | None:
+        return self._heap[0][2] if self._heap else None
 
     def finish(self, branch: Branch, work: float) -> None:
         self._busy.remove(branch)

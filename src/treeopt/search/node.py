@@ -34,8 +34,9 @@ class Node(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """A cheap estimate, on the high side."""
-        return 2000 + 44 * len(self.multiplier) + 20 * len(self.value) + 4 * len(self.point)
+        """An estimate that allows for the spare room behind the arrays."""
+        sizes = 20 * len(self.entries) + 32 * len(self.segments) + 40 * len(self.value)
+        return 3000 + sizes + 30 * len(self.slot_origin) + 4 * len(self.point)
 
 
 def shrink(node: Node, alive: np.ndarray, pinned: np.ndarray) -> Node | None:

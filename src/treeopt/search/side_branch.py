@@ -1,5 +1,7 @@
 """Branches that are bounded by sweeps, for problems with constraints, terms or logits."""
 
+import copy
+
 import numpy as np
 
 from treeopt.search.box import best_in_box
@@ -42,6 +44,11 @@ class SideBranch(SweepBranch):
         self._shares = [np.full(size, 1 / size) for size in sizes]
         for logit, rivals in zip(standard.logits, self._rivals, strict=True):
             self._price[logit.row], self._price[rivals] = 1.0, _LEAST_PRICE
+
+    def lighten(self) -> None:
+        super().lighten()
+        self._ends = self._terms = self._table = self._worth = self._mixed = self._constant
+        self._slots = self._x = self._constant
 
     def _enter(self) -> None:
         space, n_slots, n_rows = self.space, len(self.alive), len(self._price)
@@ -139,7 +146,8 @@ class SideBranch(SweepBranch):
 
     def _find_dispute(self, swept: Swept, room: float) -> np.ndarray:
         self.space.incumbent.offer_slots(self._slots, 0, self._x)
-        self.space.climb_now_and_then(self._work, self._slots, self._x)
+        if self.space.should_climb(self._work):
+            self.space.incumbent.offer_slots(self._slots, 5, self._x)
         dispute = O.mixed * self._mixed + 1e-9 * room
         find_dispute(self.node, swept, self._weight, room, dispute, self._slots.copy())
         return dispute
@@ -160,7 +168,7 @@ class SideBranch(SweepBranch):
             return self._split_at(self._mixed, swept.loss, room)
         apart = np.abs(x - self._x)
         if apart.max(initial=0.0) > 1e-7:
-            axis, children = apart.argmax(), [self._child(0, 0), self._child(0, 0)]
+            axis, children = apart.argmax(), [copy.copy(self), copy.copy(self)]
             for side, child in enumerate(children):
                 child._limits = self._limits.copy()
                 child._limits[axis, side] = np.floor(self._x[axis]) + 1 - side
@@ -174,3 +182,7 @@ class SideBranch(SweepBranch):
         if not np.isnan(x).any():
             incumbent.offer_slots(self._slots, 1, x)
         return []
+
+
+def sweep_branch(space: Workspace, node: Node, alive: np.ndarray, bound: float) -> SweepBranch:
+    return (SweepBranch if space.standard.is_bare else SideBranch)(space, node, alive, bound)

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from treeopt.search.frontier import Branch
+from treeopt.search.frontier import PAUSE_WORK, Branch
 from treeopt.search.node import DEAD, ORIGIN, SLOT, Node, shrink
 from treeopt.search.sweeps import Swept, cull_leaves, find_dispute, new_swept, sweep
 from treeopt.search.tune import O
@@ -13,7 +13,6 @@ from treeopt.search.workspace import Workspace
 
 _STALL = 0.05  # Branch once a sweep closes less than this share of the room.
 _SHRINK_BELOW = 0.6  # the share of a node's leaves that is left
-_PAUSE_WORK = 50_000.0
 
 
 class SweepBranch:
@@ -21,21 +20,32 @@ class SweepBranch:
 
     def __init__(self, space: Workspace, node: Node, alive: np.ndarray, bound: float) -> None:
         self.space, self.node, self.alive, self.bound = space, node, alive, bound
-        self.nbytes = node.nbytes // 2  # Two siblings share the node.
+        self.nbytes = node.nbytes
+        # To be found again from few bytes: the first node, and the root slots ruled out since.
+        self._anchor, self._decisions, self._is_light = (node, alive), (), False
         self._weight = space.standard.problem.rows.weights[0]  # of each score in a sweep
         self._dual = np.inf  # the bound that the node's own multipliers give
         self._branched: tuple[int, float] | None = None  # root axis, disputed share of the room
         self._work = 0.0
 
+    def lighten(self) -> None:
+        (self.node, self.alive), self._is_light = self._anchor, True
+        self._dual, self.nbytes = np.inf, 1500
+
     def expand(self) -> tuple[list[Branch], float]:
         state = copy.copy(self)
+        if self._is_light:
+            state.alive, state._is_light, decisions = self.alive.copy(), False, self._decisions
+            while decisions:
+                ruled_out, decisions = decisions
+                first, end = self.node.slot_origin.searchsorted(ruled_out)
+                state.alive[first:end] = False
         children = state._search()
         target = self.space.incumbent.target
         if self._branched and self.bound > target:
-            axis, disputed = self._branched
             after = max(state.bound if children else DEAD, target)
-            self.space.gained[axis] += (self.bound - after) / (self.bound - target)
-            self.space.disputed[axis] += disputed
+            gain = (self.bound - after) / (self.bound - target)
+            self.space.pseudo_costs.record(*self._branched, gain)
         return children, state._work
 
     def _search(self) -> list[Branch]:
@@ -46,7 +56,7 @@ class SweepBranch:
             if node is None:
                 return []
             swept = new_swept(node)
-            self.node, self.alive, self.nbytes = node, swept.alive, node.nbytes // 2
+            self.node, self.alive, self.nbytes = node, swept.alive, node.nbytes
             self._enter()
             if len(node.value) == 0:
                 return self._settle(swept)
@@ -58,7 +68,7 @@ class SweepBranch:
                 room = self.bound - self.space.incumbent.target
                 if room <= 0:
                     return []
-                if self._work > _PAUSE_WORK and before - self.bound >= O.stall * room:
+                if self._work > PAUSE_WORK and before - self.bound >= O.stall * room:
                     return [self]
                 stalled = sweeps > 1 and before - self.bound < O.stall * room
         return self._split(swept, room) or [self]
@@ -85,7 +95,8 @@ class SweepBranch:
     def _find_dispute(self, swept: Swept, room: float) -> np.ndarray:
         dispute, slots = np.full(len(self.alive), 1e-9 * room), self.node.point.copy()
         find_dispute(self.node, swept, self._weight, room, dispute, slots)
-        self.space.climb_now_and_then(self._work, slots, None)
+        if self.space.should_climb(self._work):
+            self.space.incumbent.offer_slots(slots, 5)
         return dispute
 
     def _split(self, swept: Swept, room: float) -> list[Branch]:
@@ -95,24 +106,22 @@ class SweepBranch:
         """Split at the most disputed threshold, scaled by what its axis has gained before."""
         space, starts, origins = self.space, self.node.axes[:, SLOT], self.node.axes[:-1, ORIGIN]
         dispute[starts[:-1]] = 0.0
-        merit = np.maximum.reduceat(dispute, starts[:-1])
-        most = merit.max(initial=0.0)
-        if most == 0:
+        merit = np.maximum.reduceat(dispute, starts[:-1]) / room
+        if not merit.any():
             return []
-        prior, usual = most / room, space.gained.sum() / space.disputed.sum()
-        rate = (space.gained[origins] + usual * prior) / (space.disputed[origins] + prior)
         if O.rule:
-            merit = np.sqrt(merit * np.add.reduceat(dispute, starts[:-1]))
-        axis = (merit * rate ** O.pc).argmax()
+            merit = np.sqrt(merit * np.add.reduceat(dispute, starts[:-1]) / room)
+        axis = space.pseudo_costs.scale(origins, merit).argmax()
         first, end = starts[axis : axis + 2]
         slot = first + dispute[first:end].argmax()
-        lower, upper = self._child(slot, end), self._child(first, slot)
-        lower._branched = upper._branched = origins[axis], merit[axis] / room
+        edge, root_start = self.node.slot_origin[slot], space.axes.start
+        lower = self._without(slot, end, (edge, root_start[origins[axis] + 1]))
+        upper = self._without(first, slot, (root_start[origins[axis]], edge))
+        lower._branched = upper._branched = origins[axis], merit[axis]
         return [lower, upper] if loss[first:slot].min() <= loss[slot:end].min() else [upper, lower]
 
-    def _child(self, first: int, end: int) -> Self:
-        """This branch without some slots."""
+    def _without(self, first: int, end: int, root_slots: tuple[int, int]) -> Self:
         child = copy.copy(self)
         child.alive = self.alive.copy()
-        child.alive[first:end] = False
+        child.alive[first:end], child._decisions = False, (root_slots, self._decisions)
         return child

@@ -6,13 +6,13 @@ import numpy as np
 
 from treeopt.problem.structure import Problem
 from treeopt.search.axes import make_axes
-from treeopt.search.incumbent import Incumbent
+from treeopt.search.incumbent import ROUNDING, Incumbent
 from treeopt.search.logits import rival_rows
+from treeopt.search.pseudo_costs import PseudoCosts
 from treeopt.search.standard import standardise
 from treeopt.search.tune import O
 
 _CLIMB_SHARE = 0.1  # of the work, for local search from the nodes' best slots
-_CLIMB_PASSES = 5
 
 
 class Workspace:
@@ -23,15 +23,18 @@ class Workspace:
         self.pinned = np.zeros(len(axes.start) - 1, np.bool_)  # the axes that have terms
         self.pinned[: len(standard.has_terms)] = standard.has_terms
         self.no_terms = np.zeros(len(axes.cell))
-        # Pseudo-costs: per root axis, the shares of the room that were gained and were disputed.
-        self.gained, self.disputed = np.full((2, len(self.pinned)), 1e-9)
+        self.rounding = ROUNDING * standard.magnitude
+        self.pseudo_costs = PseudoCosts(len(self.pinned))  # by root axis, in shares of the room
+        self._climb_work = 20 + len(standard.problem.forest.score) + 0.02 * len(axes.cell)
         self._climb_credit = 0.0
 
-    def climb_now_and_then(self, work: float, slots: np.ndarray, x: np.ndarray | None) -> None:
+    def should_climb(self, work: float) -> bool:
+        """Whether the work since the last local search has earned another."""
         self._climb_credit += O.climb * work
-        if self._climb_credit >= 0:
-            self._climb_credit -= len(self.standard.problem.forest.score)
-            self.incumbent.offer_slots(slots, _CLIMB_PASSES, x)
+        if self._climb_credit < 0:
+            return False
+        self._climb_credit = -self._climb_work
+        return True
 
     @cached_property
     def weights(self) -> np.ndarray:

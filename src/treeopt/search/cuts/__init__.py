@@ -1,0 +1,1 @@
+"""The linear relaxation with clique and odd-cycle cuts."""

@@ -1,0 +1,116 @@
+"""Branches that are bounded by the linear relaxation with cuts."""
+
+import numpy as np
+
+from treeopt.search.cuts.iterate import Iterate, Snapshot, first_snapshot
+from treeopt.search.cuts.pricing import propagate
+from treeopt.search.cuts.relaxation import Relaxation
+from treeopt.search.cuts.rounding import round_point, threshold_merits
+from treeopt.search.frontier import PAUSE_WORK, Branch
+from treeopt.search.node import DEAD
+from treeopt.search.side_branch import sweep_branch
+from treeopt.search.tune import O, timed, T
+
+
+class CutBranch:
+    """The inputs that use only the relaxation's columns that are marked `alive`."""
+
+    def __init__(
+        self,
+        relaxation: Relaxation,
+        alive: np.ndarray,
+        bound: float,
+        start: Snapshot,
+        fallback: Snapshot | None = None,
+        branched: tuple[int, float] | None = None,
+    ) -> None:
+        self.relaxation, self.bound, self.start = relaxation, bound, start
+        self._alive = np.packbits(alive)
+        self._fallback = fallback  # the root's last snapshot; None at the root
+        self._branched = branched  # slot, merit
+        self._first_bound = bound
+        self._iterate: Iterate | None = None
+        self._duals: list[float] = []  # one for each round of cuts
+        self.nbytes = 600 + self._alive.nbytes + start.nbytes * 2 // 3  # A sibling shares the start.
+
+    def lighten(self) -> None:
+        if self._fallback is not None:
+            self.start, self.nbytes = self._fallback, 600 + self._alive.nbytes
+
+    def expand(self) -> tuple[list[Branch], float]:
+        relaxation = self.relaxation
+        if self._iterate is None:
+            alive = np.unpackbits(self._alive, count=len(relaxation.objective)).view(np.bool_)
+            if timed("propagate", propagate, relaxation.boxes, alive):
+                self._iterate = Iterate(relaxation, self.start, alive)
+        children, work = [], 100.0
+        if self._iterate is not None:
+            children = self._search(self._iterate)
+            work, self._iterate.work = self._iterate.work, 0.0
+        if self._branched and children != [self]:
+            after = max(self.bound if children else DEAD, relaxation.space.incumbent.target)
+            relaxation.pseudo_costs.record(*self._branched, max(self._first_bound - after, 0.0))
+        return children, work
+
+    def _search(self, iterate: Iterate) -> list[Branch]:
+        relaxation, duals = self.relaxation, self._duals
+        space, incumbent = relaxation.space, relaxation.space.incumbent
+        is_root = self._fallback is None
+        stall, span = (O.rootstall, O.rootspan) if is_root else (O.cstall, O.span)
+        while iterate.work < PAUSE_WORK:
+            if duals:
+                iterate.separate()
+            for _ in range(O.per if duals else O.first if is_root else O.childfirst):
+                before = iterate.dual
+                iterate.improve()
+                self.bound = min(self.bound, iterate.dual)
+                if self.bound <= incumbent.target:
+                    return []
+                if duals and iterate.dual - before > 0.5 * (self.bound - incumbent.target):
+                    iterate.margin = min(2 * iterate.margin, 10.0)  # The steps missed columns that matter.
+                    T["diverge"] += 1
+            if space.should_climb(iterate.work):
+                timed("primal", lambda: incumbent.offer_slots(round_point(relaxation, iterate.point), 10))
+            iterate.alive &= iterate.loss < iterate.dual - incumbent.target
+            if self.bound <= incumbent.target or not timed("propagate", propagate, relaxation.boxes, iterate.alive):
+                return []
+            if is_root and O.verbose > 1:
+                so = space.standard.to_original; act = iterate.multiplier[iterate.multiplier > 0]
+                print(f"{so(iterate.dual):.4f} primal {so(relaxation.constant + relaxation.objective @ iterate.point):.4f} inc {so(incumbent.value):.4f} alive {iterate.alive[:relaxation.n_leaves].sum()} core {iterate.size} active {len(act)} step*lam {iterate.step*act.mean():.3f}")
+            if np.count_nonzero(iterate.alive[: relaxation.n_leaves]) < O.small * len(relaxation.node.trees):
+                return self._hand_over(iterate)
+            duals.append(iterate.dual)
+            room = self.bound - incumbent.target
+            if len(duals) > span and min(duals[:-span]) - min(duals) < span * stall * room:
+                return self._split(iterate)
+        return [self]
+
+    def _hand_over(self, iterate: Iterate) -> list[Branch]:
+        """Sweeps finish what is left, and place the input within its slots."""
+        node, alive = self.relaxation.masked_node(iterate.alive)
+        return [sweep_branch(self.relaxation.space, node, alive, self.bound)]
+
+    def _split(self, iterate: Iterate) -> list[Branch]:
+        relaxation, n_leaves = self.relaxation, self.relaxation.n_leaves
+        if self._fallback is None:
+            T["root"] = relaxation.space.standard.to_original(self.bound)
+        merit = timed("choose", threshold_merits, relaxation, iterate.point, iterate.alive)
+        if merit.max() <= 0:
+            return self._hand_over(iterate)
+        slot = int((merit ** (1 - O.cpc) * relaxation.pseudo_costs.scale(slice(None), merit) ** O.cpc).argmax())
+        axis = relaxation.boxes.slot_axis[slot]
+        first, end = relaxation.boxes.axis_start[axis : axis + 2]
+        sides = [(first, slot), (slot, end)]
+        likely_above, snapshot = iterate.point[n_leaves + slot] > 0.5, iterate.snapshot()
+        children: list[Branch] = []
+        for low, high in sides if likely_above else sides[::-1]:
+            alive = iterate.alive.copy()
+            alive[n_leaves + low : n_leaves + high] = False
+            fallback = self._fallback or snapshot
+            children.append(CutBranch(relaxation, alive, self.bound, snapshot, fallback, (slot, merit[slot])))
+        return children
+
+
+def root_branch(relaxation: Relaxation, bound: float) -> CutBranch:
+    alive = np.ones(len(relaxation.objective), np.bool_)
+    return CutBranch(relaxation, alive, bound, first_snapshot(relaxation))

@@ -1,0 +1,124 @@
+"""One branch's approximate solution of the relaxation, and the steps that improve it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treeopt.search.cuts.cliques import find_cliques
+from treeopt.search.cuts.core import make_core, read_core
+from treeopt.search.cuts.cycles import find_cycles
+from treeopt.search.cuts.pricing import price
+from treeopt.search.cuts.proximal import sort_rows, take_steps
+from treeopt.search.cuts.relaxation import Relaxation
+from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows, take_rows, tidy_rows
+from treeopt.search.tune import O, timed, T
+
+
+class Snapshot(NamedTuple):
+    """An iterate in few bytes. It is only a start, so half precision will do."""
+
+    cuts: RunRows
+    priced: np.ndarray  # the rows that have a multiplier
+    multiplier: np.ndarray  # theirs, times the step
+    weighty: np.ndarray  # the columns that are not 0
+    point: np.ndarray  # theirs
+    step: float
+
+    @property
+    def nbytes(self) -> int:
+        return 1500 + sum(array.nbytes for array in (*self.cuts, *self[1:-1]))
+
+
+def first_snapshot(relaxation: Relaxation) -> Snapshot:
+    """No cuts, and every slot of an axis equally likely."""
+    boxes, slots = relaxation.boxes, np.arange(len(relaxation.first_slot))
+    above = 1 - (slots - relaxation.first_slot) / np.diff(boxes.axis_start)[boxes.slot_axis]
+    step = O.tau / relaxation.usual_cost
+    return Snapshot(empty_rows(0, 0), slots[:0], above[:0], relaxation.n_leaves + slots, above, step)
+
+
+class Iterate:
+    """Multipliers and slacks are in the order: side rows, interval rows, cuts."""
+
+    def __init__(self, relaxation: Relaxation, snapshot: Snapshot, alive: np.ndarray) -> None:
+        self.relaxation, self.alive, self.step = relaxation, alive, snapshot.step
+        self._intervals = timed("join", tidy_rows, relaxation.intervals, alive, relaxation.n_leaves)
+        self._n_fixed = len(relaxation.side) + len(self._intervals.limit)
+        cuts = snapshot.cuts._replace(runs=snapshot.cuts.runs.astype(np.int32))
+        self._set_cuts(timed("join", tidy_rows, cuts, alive, relaxation.n_leaves))
+        self.multiplier = np.zeros(self._n_fixed + len(cuts.limit))
+        self.multiplier[snapshot.priced] = snapshot.multiplier
+        self.multiplier /= self.step
+        self.point, self.loss = np.zeros(len(alive)), np.empty(len(alive))
+        self.point[snapshot.weighty] = snapshot.point
+        self.margin = O.margin
+        self.work = 0.0
+        self._evaluate()
+
+    def _set_cuts(self, cuts: RunRows) -> None:
+        self.cuts, self._rows = cuts, stack_rows([self._intervals, cuts])
+
+    def _evaluate(self) -> None:
+        relaxation, n_side = self.relaxation, len(self.relaxation.side)
+        objective, constant = relaxation.objective, relaxation.constant
+        self._slack = np.empty(len(self.multiplier))
+        if n_side:
+            objective = objective - self.multiplier[:n_side] @ relaxation.side
+            constant += self.multiplier[:n_side] @ relaxation.side_limit
+            self._slack[:n_side] = relaxation.side_limit - relaxation.side @ self.point
+        timed("slack", find_slacks, self._rows, self.point, self._slack[n_side:])
+        self.dual = constant + timed("price", price,
+            relaxation.boxes, objective, self._rows, self.multiplier[n_side:], self.alive, self.loss
+        )
+        self.work += 30 + 0.003 * len(self._rows.runs) + 0.005 * len(self.point)
+
+    def improve(self) -> None:
+        boxes, side = self.relaxation.boxes, self.relaxation.side
+        self.loss[~self.alive] = np.inf
+        core = timed("core", make_core,
+            boxes, self._rows, side, self.multiplier, self._slack, self.point, self.loss, self.step, self.margin, O.loose
+        )
+        core = timed("sort", sort_rows, core)
+        timed("steps", take_steps, core, O.passes, O.omega, O.h0, O.gamma)
+        self.size = len(core.aim), len(core.limit), len(core.column)
+        read_core(boxes, core, self.step, self.multiplier, self.point)
+        self.work += O.passes * (0.0007 * len(core.column) + 0.003 * len(core.limit))
+        self.work += 0.006 * len(self._rows.runs)
+        self._evaluate()
+
+    def separate(self) -> None:
+        """Replace the cuts that have gone slack by violated ones."""
+        relaxation = self.relaxation
+        boxes, random = relaxation.boxes, relaxation.random
+        self.loss[~self.alive] = np.inf
+        cliques, clique_work = timed("clique", find_cliques, boxes, self.point, self.loss * self.step, random)
+        cycles, cycle_work = timed("cycle", find_cycles, boxes, self.point, random)
+        T["ncl"] += len(cliques.limit) * 1e-3; T["ncy"] += len(cycles.limit) * 1e-3; T["rounds"] += 1
+        new = timed("join", tidy_rows, stack_rows([cliques, cycles]), self.alive, relaxation.n_leaves)
+        timed("join", self._drop_slack_cuts)
+        timed("join", self._set_cuts, stack_rows([self.cuts, new]))
+        self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
+        self._slack = np.append(self._slack, np.zeros(len(new.limit)))
+        self.work += clique_work + cycle_work
+        if O.lamstep and (priced := self.multiplier[len(relaxation.side):]).any():
+            self.step *= np.clip((O.lamstep / (self.step * priced.sum() / np.count_nonzero(priced))) ** 0.5, 0.5, 2.0)
+
+    def _drop_slack_cuts(self) -> None:
+        kept = (self.multiplier > 0) | (self._slack < O.keep)
+        kept[: self._n_fixed] = True
+        self.cuts = take_rows(self.cuts, kept[self._n_fixed :])
+        self.multiplier, self._slack = self.multiplier[kept], self._slack[kept]
+
+    def snapshot(self) -> Snapshot:
+        """Ends the iterate's life."""
+        self._drop_slack_cuts()
+        priced, weighty = np.flatnonzero(self.multiplier), np.flatnonzero(self.point > 1e-4)
+        column_type = np.min_scalar_type(-len(self.point) - 1000)
+        return Snapshot(
+            self.cuts._replace(runs=self.cuts.runs.astype(column_type)),
+            priced.astype(np.min_scalar_type(len(self.multiplier))),
+            np.minimum(self.multiplier[priced] * self.step, 6e4).astype(np.float16),
+            weighty.astype(column_type),
+            self.point[weighty].astype(np.float16),
+            self.step,
+        )

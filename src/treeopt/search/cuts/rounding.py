@@ -1,0 +1,82 @@
+"""What to make of a fractional point: an input, a threshold to branch on, a neighbourhood."""
+
+import numpy as np
+
+from treeopt.jit import lean_kernel
+from treeopt.search.cuts.boxes import Boxes
+from treeopt.search.cuts.relaxation import Relaxation
+from treeopt.search.node import ORIGIN
+from treeopt.search.tune import O
+
+_WHOLE = 0.02  # Weights within this of 0 or 1 count as whole.
+
+
+def round_point(relaxation: Relaxation, point: np.ndarray) -> np.ndarray:
+    """Root slots: take heavy leaves for as long as they agree, and then each axis's median."""
+    leaves = np.flatnonzero(point[: relaxation.n_leaves] > _WHOLE)
+    leaves = leaves[np.argsort(-point[leaves] - 0.1 * relaxation.random.random(len(leaves)))]
+    chosen, end = relaxation.boxes.axis_start[:-1].copy(), relaxation.boxes.axis_start[1:].copy()
+    _narrow_to_one(relaxation.boxes, point, leaves, chosen, end)
+    return relaxation.root_slots(chosen)
+
+
+@lean_kernel
+def _narrow_to_one(
+    boxes: Boxes, point: np.ndarray, leaves: np.ndarray, first: np.ndarray, end: np.ndarray
+) -> None:
+    n_leaves, start, literals = boxes.tree_start[-1], boxes.literal_start, boxes.literals
+    for leaf in leaves:
+        fits = True
+        for k in range(start[leaf], start[leaf + 1]):
+            slot = literals[k] >> 1
+            axis = boxes.slot_axis[slot]
+            fits &= slot < end[axis] if literals[k] & 1 else slot > first[axis]
+        for k in range(start[leaf], start[leaf + 1] if fits else 0):
+            slot = literals[k] >> 1
+            axis = boxes.slot_axis[slot]
+            if literals[k] & 1:
+                first[axis] = max(first[axis], slot)
+            else:
+                end[axis] = min(end[axis], slot)
+    for axis in range(len(first)):
+        while first[axis] + 1 < end[axis] and point[n_leaves + first[axis] + 1] > 0.5:
+            first[axis] += 1
+
+
+def threshold_merits(relaxation: Relaxation, point: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    """For the threshold below each slot, how much fractional leaf weight a branch would rule out.
+
+    It is 0 unless both sides have a slot that is alive.
+    """
+    boxes, n_leaves = relaxation.boxes, relaxation.n_leaves
+    weight, above = point[:n_leaves], point[n_leaves:]
+    starts = boxes.literal_start[: n_leaves + 1]
+    spread = np.repeat(weight * (1 - weight), np.diff(starts))
+    by_literal = np.bincount(boxes.literals[: starts[-1]], spread, 2 * len(above)).reshape(-1, 2)
+    by_literal *= (np.abs(above - 0.5) < 0.5 - _WHOLE)[:, None]
+    before = np.zeros((len(above) + 1, 3))
+    np.cumsum(np.column_stack([by_literal, alive[n_leaves:]]), axis=0, out=before[1:])
+    first, end = before[relaxation.first_slot], before[boxes.axis_start[boxes.slot_axis + 1]]
+    lower, upper = before[1:, 0] - first[:, 0], end[:, 1] - before[:-1, 1]
+    is_open = (before[:-1, 2] > first[:, 2]) & (before[:-1, 2] < end[:, 2])
+    return is_open * (lower * above + upper * (1 - above)) * (above * (1 - above)) ** O.bp
+
+
+def neighbourhood(
+    relaxation: Relaxation, point: np.ndarray, centre: np.ndarray, size: float
+) -> np.ndarray:
+    """A mask of slots: those between the centre's root slots and where the point has its weight.
+
+    It holds the share `size` of the thresholds on which the two differ, those that differ most.
+    """
+    node, boxes, n_features = relaxation.node, relaxation.boxes, len(centre)
+    origins = node.axes[:-1, ORIGIN]
+    is_feature = origins < n_features
+    own = np.searchsorted(node.slot_origin, centre[origins * is_feature], "right") - 1
+    own = own.clip(boxes.axis_start[:-1], boxes.axis_start[1:] - 1)[boxes.slot_axis]
+    slots, above = np.arange(len(own)), point[relaxation.n_leaves :]
+    beyond = np.where(slots > own, above, 1 - np.roll(above, -1))
+    beyond *= relaxation.random.uniform(1 - O.lnoise, 1.0, len(origins))[boxes.slot_axis]
+    kept = (slots == own) | ~is_feature[boxes.slot_axis]
+    differing = beyond[~kept & (beyond > 1e-3)]
+    return kept | (beyond >= (np.quantile(differing, 1 - size) if len(differing) else np.inf))

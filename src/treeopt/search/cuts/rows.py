@@ -1,0 +1,105 @@
+"""Rows with small whole coefficients, stored as runs of neighbouring columns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treeopt.jit import kernel, lean_kernel, subkernel
+
+
+class RunRows(NamedTuple):
+    """Each row's sum is at most its limit. A subtree's leaves are one run."""
+
+    start: np.ndarray  # (rows + 1,) int32: first run
+    runs: np.ndarray  # (runs, 3) int32: first and end column, coefficient
+    limit: np.ndarray  # (rows,) float32
+
+
+def empty_rows(n_rows: int, n_runs: int) -> RunRows:
+    start = np.zeros(n_rows + 1, np.int32)
+    return RunRows(start, np.empty((n_runs, 3), np.int32), np.empty(n_rows, np.float32))
+
+
+def first_rows(rows: RunRows, count: int) -> RunRows:
+    return RunRows(rows.start[: count + 1], rows.runs[: rows.start[count]], rows.limit[:count])
+
+
+def stack_rows(parts: list[RunRows]) -> RunRows:
+    offsets = np.cumsum([0, *(len(part.runs) for part in parts)], dtype=np.int32)
+    starts = [part.start[:-1] + offset for part, offset in zip(parts, offsets, strict=False)]
+    _, runs, limits = zip(*parts, strict=True)
+    return RunRows(np.concatenate([*starts, offsets[-1:]]), np.concatenate(runs), np.concatenate(limits))
+
+
+def take_rows(rows: RunRows, chosen: np.ndarray) -> RunRows:
+    sizes = np.diff(rows.start)
+    start = np.append(0, np.cumsum(sizes[chosen])).astype(np.int32)
+    return RunRows(start, rows.runs.compress(np.repeat(chosen, sizes), axis=0), rows.limit[chosen])
+
+
+def tidy_rows(rows: RunRows, alive: np.ndarray, n_leaves: int) -> RunRows:
+    """Sort each row's runs, merge them across dead leaves, and drop those that are all dead."""
+    rank = np.arange(len(alive) + 1, dtype=np.int32) + 1
+    rank[0] = 0
+    np.cumsum(alive[:n_leaves], out=rank[1 : n_leaves + 1])
+    tidied = empty_rows(len(rows.limit), len(rows.runs))._replace(limit=rows.limit)
+    _tidy(rows, rank, n_leaves, tidied)
+    return first_rows(tidied, len(rows.limit))
+
+
+@lean_kernel
+def _tidy(rows: RunRows, rank: np.ndarray, n_leaves: int, tidied: RunRows) -> None:
+    source, runs = rows.runs, tidied.runs
+    for row in range(len(rows.limit)):
+        begin = size = np.int64(tidied.start[row])
+        for run in range(rows.start[row], rows.start[row + 1]):
+            first, end = source[run, 0], source[run, 1]
+            if rank[first] == rank[end]:
+                continue
+            at = size
+            while at > begin and runs[at - 1, 0] > first:
+                for field in range(3):
+                    runs[at, field] = runs[at - 1, field]
+                at -= 1
+            runs[at, 0], runs[at, 1], runs[at, 2] = first, end, source[run, 2]
+            size += 1
+        kept = begin
+        for run in range(begin, size):
+            first, end, coefficient = runs[run, 0], runs[run, 1], runs[run, 2]
+            if kept > begin and first == runs[kept - 1, 0] and end == runs[kept - 1, 1]:
+                runs[kept - 1, 2] += coefficient
+                kept -= runs[kept - 1, 2] == 0
+            elif (
+                kept > begin
+                and first < n_leaves
+                and rank[first] == rank[runs[kept - 1, 1]]
+                and coefficient == runs[kept - 1, 2]
+            ):
+                runs[kept - 1, 1] = end
+            else:
+                runs[kept, 0], runs[kept, 1], runs[kept, 2] = first, end, coefficient
+                kept += 1
+        tidied.start[row + 1] = kept
+
+
+@kernel
+def find_slacks(rows: RunRows, point: np.ndarray, slack: np.ndarray) -> None:
+    before = np.empty(len(point) + 1, np.float64)
+    before[0] = 0.0
+    for column in range(len(point)):
+        before[column + 1] = before[column] + point[column]
+    runs, total = rows.runs, np.empty(len(rows.runs) + 1, np.float64)
+    total[0] = 0.0
+    for run in range(len(runs)):
+        weight = before[np.uint32(runs[run, 1])] - before[np.uint32(runs[run, 0])]
+        total[run + 1] = total[run] + runs[run, 2] * weight
+    for row in range(len(slack)):
+        used = total[np.uint32(rows.start[row + 1])] - total[np.uint32(rows.start[row])]
+        slack[row] = rows.limit[row] - used
+
+
+@subkernel
+def scramble(index: int) -> np.uint64:
+    """Sums of these tell the sets apart that rows are made from; a clash only loses a row."""
+    product = np.uint64(index + 1) * np.uint64(0xD6E8FEB86659FD93)
+    return (product ^ (product >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
