@@ -29,6 +29,7 @@ class Feature(NamedTuple):
     high: float = math.inf
     sentinel: float | None = None  # a number other than 0 that stands for missing
     hole: tuple[float, float] | None = None  # the numbers that count as that sentinel
+    dropped: bool = False  # a pipeline discards it, so a table may hold anything there
 
 
 class Output(NamedTuple):

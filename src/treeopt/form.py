@@ -14,7 +14,9 @@ class Form(NamedTuple):
 
     columns: tuple[Hashable, ...] | None = None  # a frame's names; None for an array
     sparse: bool = False
-    category: Mapping[int, Any] = {}  # pandas category columns, with their labels' dtype or None
+    category: Mapping[
+        int, Sequence[Any]
+    ] = {}  # pandas category columns, with all their labels by code
     dtypes: tuple[np.dtype, ...] | None = None  # as in `data`; kept wherever no value changes
     none: frozenset[int] = frozenset()  # columns of labels in which None stands for missing
 
@@ -38,6 +40,12 @@ class Form(NamedTuple):
             return csr_matrix(array)
         return array
 
+    def float32_columns(self) -> list[int]:
+        """The columns that a model may get in float32: those, and small integers beside them."""
+        if np.dtype(np.float32) not in (self.dtypes or ()):
+            return []
+        return [i for i, dtype in enumerate(self.dtypes or ()) if np.can_cast(dtype, np.float32)]
+
     def _frame(self, encoded: np.ndarray, labelled: dict[int, Any]) -> Any:
         import pandas as pd
 
@@ -47,6 +55,10 @@ class Form(NamedTuple):
         else:
             columns: dict[int, Any]
             columns = {i: _narrow(encoded[:, i], dtype) for i, dtype in enumerate(dtypes)}
+            for index in self.float32_columns():
+                # A NaN among small integers must not change the precision of a pipeline's steps.
+                if columns[index].dtype != dtypes[index]:
+                    columns[index] = _narrow(columns[index], np.dtype(np.float32))
             for index, column in labelled.items():
                 # Left to itself, pandas would turn None into NaN.
                 columns[index] = pd.Series(column, dtype=object) if index in self.none else column
@@ -60,8 +72,10 @@ class Form(NamedTuple):
         if index in self.category:
             import pandas as pd
 
-            labels = pd.Index(categories, dtype=self.category[index], tupleize_cols=False)
-            return pd.Categorical.from_codes(codes, labels)
+            labels = self.category[index]
+            code_of = {label: code for code, label in enumerate(labels)}
+            recoded = np.array([*map(code_of.__getitem__, categories), -1])[codes]
+            return pd.Categorical.from_codes(recoded, pd.Index(labels, tupleize_cols=False))
         choices: list[Any] = list(categories)
         if (codes < 0).any():
             choices.append(None if index in self.none else np.nan)

@@ -85,10 +85,16 @@ class Table:
             return in_order
         if self.names is not None:
             positions = self._match(names)
+            is_numbered = names == in_order.tolist()
+            if is_numbered and not partial and (positions > in_order).any() and min(positions) >= 0:
+                raise InputError(
+                    f"The model has no names, and the columns of `{self.name}` are numbered out of "
+                    "order. Pass an array of the model's columns, in the order that it takes them."
+                )
             if (positions >= 0).all() or (partial and (positions >= 0).any()):
                 return positions
             # Numbers in place of names, on either side, leave only the order to go by.
-            if names != in_order.tolist() and self.names != list(range(self.width)):
+            if not is_numbered and self.names != list(range(self.width)):
                 if partial:
                     return positions
                 raise InputError(self._lacks([names[i] for i in np.flatnonzero(positions < 0)]))
@@ -171,11 +177,11 @@ class Table:
         """One column of any dtype as numbers or codes."""
         codes, labels = _factorize(self.column(position))
         if feature.categories is None:
-            encoded = [self._number(label, feature.name) for label in labels]
+            encoded = [self._number(label, feature) for label in labels]
         else:
             code_of = {label: code for code, label in enumerate(feature.categories)}
             unknown = [label for label in labels if label not in code_of]
-            if unknown and (strict or len(unknown) == len(labels)):
+            if unknown and (strict or len(unknown) == len(labels)) and not feature.dropped:
                 raise InputError(
                     f"Column {feature.name!r} of `{self.name}` holds {listing(unknown)}, but the "
                     f"model knows only the labels {listing(feature.categories)}."
@@ -183,13 +189,15 @@ class Table:
             encoded = [code_of.get(label, np.nan) for label in labels]
         return np.array([*encoded, np.nan])[codes]
 
-    def _number(self, label: Any, name: Hashable) -> float:
+    def _number(self, label: Any, feature: "Feature") -> float:
         try:
             return float(label)
         except (TypeError, ValueError):
+            if feature.dropped:
+                return np.nan
             raise InputError(
-                f"Column {name!r} of `{self.name}` holds {label!r}, but the model takes a number "
-                "there. Pass the columns as the model was fitted on them."
+                f"Column {feature.name!r} of `{self.name}` holds {label!r}, but the model takes a "
+                "number there. Pass the columns as the model was fitted on them."
             ) from None
 
 

@@ -94,6 +94,15 @@ def test_categories(labels, one_hot):
     assert treeopt.optimize(model).x["b"] in labels
 
 
+def test_constant_and_empty_columns():
+    X, y = sample(LABELS)
+    X = X.assign(same=pd.Categorical(["u"] * len(X)), zero=0.0)
+    model = regressor(X, y)
+    assert treeopt.optimize(model).x["same"] == "u"
+    X["empty"] = pd.Categorical([None] * len(X))
+    check(Case(regressor(X, y), X), solvers=["search"])
+
+
 def test_integer_categories_beyond_one_word():
     X, y = sample([3, 40, 70, 100])
     X = X.astype({"b": int})

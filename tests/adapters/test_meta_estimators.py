@@ -116,6 +116,7 @@ def test_bagged_classifiers_that_miss_a_class():
 
 def test_voting_across_libraries():
     X, y = sample(LABELS, missing=True)
+    X["b"] = X["b"].cat.set_categories(["unused", *LABELS])
     one_hot = make_column_transformer((pre.OneHotEncoder(), ["b"]), remainder="passthrough")
     members = [
         ("xgboost", xgb.XGBRegressor(enable_categorical=True, **SMALL)),

@@ -42,6 +42,11 @@ def histogram(**options):
     return HistGradientBoostingRegressor(max_iter=6, max_depth=3, min_samples_leaf=2, **options)
 
 
+def one_hot_catboost():
+    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
+    return CatBoostRegressor(5, depth=3, cat_features=("b",), one_hot_max_size=9, **quiet)
+
+
 def text(missing=False):
     X, y = sample(LABELS, missing)
     return X.astype({"b": object}), y
@@ -87,6 +92,29 @@ def test_float32_columns_are_scaled_in_float32():
     X, y = sample()
     X = X.astype(np.float32)
     check(Case(make_pipeline(pre.StandardScaler(), histogram()).fit(X, y), X))
+
+
+def test_small_integers_beside_float32_keep_that_precision():
+    X, y = sample(missing=True)
+    X = X.assign(b=(10 * X["b"].fillna(3))).astype({"a": "float32", "b": "int16", "c": "float32"})
+    check(Case(make_pipeline(SimpleImputer(), pre.StandardScaler(), light()).fit(X, y), X))
+
+
+def test_dropped_columns_may_hold_anything():
+    X, y = text()
+    X = X.assign(when=pd.Timestamp("2020"), note="any")
+    model = make_pipeline(encoded(pre.OneHotEncoder()), plain()).fit(X, y)
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model).predict(X), model.predict(X))
+
+
+def test_functions_that_change_only_the_container():
+    X, y = text()
+    as_category = pre.FunctionTransformer(lambda x: x.astype("category"))
+    model = make_pipeline(encoded(as_category).set_output(transform="pandas"), light())
+    check(Case(model.fit(X, y), X))
+    as_dense = pre.FunctionTransformer(lambda x: x.toarray())
+    model = make_pipeline(encoded(pre.OneHotEncoder(), sparse_threshold=1), as_dense, boosted())
+    check(Case(model.fit(X, y), X))
 
 
 def test_arrays_and_sparse_input():
@@ -154,15 +182,7 @@ def test_nesting_drop_remainder_and_pandas_output():
         boosted(enable_categorical=True),
         light(),
         histogram(categorical_features="from_dtype"),
-        CatBoostRegressor(
-            5,
-            depth=3,
-            cat_features=("b",),
-            one_hot_max_size=9,
-            verbose=False,
-            allow_writing_files=False,
-            thread_count=1,
-        ),
+        one_hot_catboost(),
     ],
     ids=lambda step: type(step).__name__,
 )
@@ -170,6 +190,15 @@ def test_categories_pass_through_to_a_model_that_takes_them(last):
     X, y = sample(LABELS)
     columns = encoded("passthrough", pre.StandardScaler(), verbose_feature_names_out=False)
     check(Case(make_pipeline(columns.set_output(transform="pandas"), last).fit(X, y), X))
+
+
+def test_imputed_label_reaches_catboost():
+    X, y = text(missing=True)
+    imputer = SimpleImputer(strategy="constant", fill_value="none")
+    columns = encoded(imputer, verbose_feature_names_out=False).set_output(transform="pandas")
+    model = make_pipeline(columns, one_hot_catboost()).fit(X, y + 3 * X["b"].isna())
+    check(Case(model, X))
+    assert treeopt.optimize(model, data=X).x["b"] in LABELS
 
 
 def test_labels_of_a_passed_category_come_from_the_last_step():
@@ -259,6 +288,7 @@ class Doubling(pre.StandardScaler):
         (KNNImputer(), "KNNImputer"),
         (pre.FunctionTransformer(np.sin), "sin cannot be shown monotone"),
         (pre.FunctionTransformer(np.square), "both sides of 0"),
+        (pre.FunctionTransformer(lambda x: ((x + 1) ** 1.5 - 3) ** 2), "both sides of 0"),
         (pre.FunctionTransformer(lambda x: x - x.mean()), "cannot be shown monotone"),
         (pre.FunctionTransformer(lambda x: x * np.exp(-x)), "cannot be shown monotone"),
         (pre.FunctionTransformer(lambda x: np.cumsum(x, axis=1)), "cannot be shown monotone"),

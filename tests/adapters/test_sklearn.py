@@ -111,6 +111,16 @@ def test_histogram_boosting_with_categories(labels):
     assert treeopt.optimize(model).x["b"] in labels
 
 
+def test_histogram_boosting_takes_none_as_a_label():
+    X, y = sample(LABELS, missing=True)
+    X["b"] = X["b"].astype(object).where(X["b"].notna(), None)
+    model = ensemble.HistGradientBoostingRegressor(categorical_features=["b"], **HISTOGRAM)
+    model.fit(X, y + 3 * X["b"].isna())
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model).predict(X), model.predict(X))
+    result = treeopt.optimize(model, allow_missing=["a", "b", "c"])
+    assert model.predict(result.to_input())[0] == result.value >= model.predict(X).max()
+
+
 def test_unbounded_ranges_reach_as_far_as_predict_allows():
     X, y = sample()
     model = ensemble.RandomForestRegressor(**SMALL).fit(X, y)

@@ -106,6 +106,11 @@ def test_bad_tables(data, message):
         read_table(data, FEATURES)
 
 
+def test_columns_numbered_out_of_order_are_ambiguous():
+    with pytest.raises(treeopt.InputError, match="out of order"):
+        read_table(pd.DataFrame([[5, 6]], columns=[1, 0]), [Feature(0), Feature(1)])
+
+
 MODELS = {
     "xgboost": xgb.XGBRegressor(n_estimators=5, enable_categorical=True, n_jobs=1),
     "lightgbm": lgb.LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1, min_data_per_group=2),

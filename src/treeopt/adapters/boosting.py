@@ -21,6 +21,7 @@ from treeopt.adapters.reading import (
     unknown_format,
 )
 from treeopt.adapters.registry import PREDICTING, kind_of
+from treeopt.adapters.rewiring import with_features
 from treeopt.ensemble import Ensemble, Feature, Rounds
 from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
@@ -93,13 +94,14 @@ def read_histogram_boosting(model: Any, table: Table | None) -> Reading:
     )
     names = fitted_names(model)
     features = alike_features(names or range(model.n_features_in_), Feature(None))
-    is_numeric = model.is_categorical_ is None
+    form, is_numeric = Form(names), model.is_categorical_ is None
     if not is_numeric:
-        trees = _read_categories(model, predictors, nodes["bitset_idx"], trees, features)
+        trees, none = _read_categories(model, predictors, nodes["bitset_idx"], trees, features)
+        form = form._replace(none=none)
     base = np.array(model._baseline_prediction, np.float64).ravel()
     rounds = Rounds(n_scores * np.arange(1, len(model._predictors) + 1))
     head = _read_head(model)
-    ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=Form(names))
+    ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=form)
 
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         if not is_numeric:
@@ -113,24 +115,34 @@ def read_histogram_boosting(model: Any, table: Table | None) -> Reading:
 
 def _read_categories(
     model: Any, predictors: list[Any], bitset: np.ndarray, trees: Trees, features: list[Feature]
-) -> Trees:
-    """Label the categorical `features` in place, and return the trees with their subsets."""
+) -> tuple[Trees, frozenset[int]]:
+    """Label the categorical `features` in place.
+
+    Returns the trees with their subsets, and the features that were fitted with None for missing.
+    """
     # The model sees its categorical columns first.
-    order = np.argsort(~model.is_categorical_, kind="stable").astype(np.int32)
-    trees = trees._replace(feature=order[trees.feature] * (trees.left >= 0))
-    counts = np.zeros(len(features), np.intp)
+    order = np.argsort(~model.is_categorical_, kind="stable")
+    trees = with_features(trees, order)
+    counts, none = np.zeros(len(features), np.intp), set()
     encoder = model._preprocessor.named_transformers_["encoder"]
-    for index, categories in zip(order, encoder.categories_, strict=False):
-        # Missing values come last, and an unknown label is routed as missing too.
-        labels = tuple(x for x in python_labels(categories) if x is not None and x == x)
-        features[index], counts[index] = Feature(features[index].name, labels), len(labels)
+    for index, categories in zip(order.tolist(), encoder.categories_, strict=False):
+        # NaN comes last and is routed as missing. None comes just before, and is a label to it.
+        labels = [label for label in python_labels(categories) if label == label]
+        counts[index] = len(labels)
+        if None in labels:
+            none.add(index)
+            labels.remove(None)
+        features[index] = Feature(features[index].name, tuple(labels))
     nodes = np.flatnonzero((trees.left >= 0) & (counts[trees.feature] > 0))
     bitsets = [predictor.raw_left_cat_bitsets for predictor in predictors]
     first = np.cumsum([0, *map(len, bitsets)])[np.searchsorted(trees.root, nodes, "right") - 1]
     sizes = counts[trees.feature[nodes]]
     run, code = ragged(sizes)
-    words = np.concatenate(bitsets)[(first + bitset[nodes])[run], code // 32]
-    return with_subsets(trees, nodes, sizes, words >> code % 32 & 1 == 1)
+    flags = np.concatenate(bitsets)[(first + bitset[nodes])[run], code // 32] >> code % 32 & 1 == 1
+    is_none = np.isin(trees.feature[nodes], list(none))[run] & (code == sizes[run] - 1)
+    trees.missing_left[nodes[run[is_none]]] = flags[is_none]
+    sizes[run[is_none]] -= 1
+    return with_subsets(trees, nodes, sizes, flags[~is_none]), frozenset(none)
 
 
 def _read_head(model: Any) -> Head:

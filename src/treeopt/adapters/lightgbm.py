@@ -109,7 +109,7 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
     form = Form(columns=None if stored[0] == "Column_0" else tuple(stored))
     numbers: dict[int, np.ndarray] = {}  # what LightGBM sees for each code of a feature
     if booster.pandas_categorical or is_categorical.any():
-        form, numbers = _label(features, form, text, booster.pandas_categorical or [], table)
+        form, numbers = _label(features, form, text, booster, table)
         trees = _read_subsets(text, trees, is_categorical, numbers)
 
     base = np.zeros(n_scores)
@@ -198,7 +198,7 @@ def _read_trees(text: _Text, n_scores: int) -> tuple[Trees, np.ndarray]:
 
 
 def _label(
-    features: list[Feature], form: Form, text: _Text, stored: list[list[Any]], table: Table | None
+    features: list[Feature], form: Form, text: _Text, booster: Any, table: Table | None
 ) -> tuple[Form, dict[int, np.ndarray]]:
     """Give the categorical features their labels, in place."""
     infos = text.header["feature_infos"].split(" ")
@@ -212,12 +212,16 @@ def _label(
     in_data = None
     if table is not None and positions is not None:
         in_data = [index for index, at in enumerate(positions) if table.holds_labels(at)]
+    stored = booster.pandas_categorical or []
+    declared = booster.params.get("categorical_column", booster.params.get("categorical_feature"))
     labels: dict[int, tuple[Hashable, ...]] = {
         index: python_labels(own)
-        for index, own in zip(_pandas_columns(stored, infos, codes, in_data), stored, strict=True)
+        for index, own in zip(
+            _pandas_columns(stored, declared, codes, in_data), stored, strict=True
+        )
     }
     numbers = {index: np.arange(len(own), dtype=np.float64) for index, own in labels.items()}
-    form = form._replace(category=dict.fromkeys(labels))
+    form = form._replace(category=dict(labels))
     for index in codes.keys() - labels.keys():
         given: Any = () if table is None or positions is None else table.labels(positions[index])
         whole = {int(x) for x in given if isinstance(x, int | float) and x % 1 == 0}
@@ -229,13 +233,13 @@ def _label(
 
 
 def _pandas_columns(
-    stored: list[list[Any]], infos: list[str], codes: dict[int, set[int]], in_data: list[int] | None
+    stored: list[list[Any]], declared: Any, codes: dict[int, set[int]], in_data: list[int] | None
 ) -> list[int]:
     """Which features had a category dtype. The model has their labels, but not their places."""
     if not stored:
         return []
-    constant = [index for index, info in enumerate(infos) if info == "none"]
-    for columns in (in_data, list(codes), sorted([*codes, *constant])):
+    # The parameters also list the categorical columns that were constant, which have no codes.
+    for columns in (in_data, list(codes), declared if isinstance(declared, list) else None):
         if columns is None or len(columns) != len(stored) or set(in_data or ()) - set(columns):
             continue
         pairs = zip(columns, stored, strict=True)

@@ -166,20 +166,22 @@ def _align(
 def _merge(model: Any, name: Hashable, views: list[Feature]) -> Feature:
     """One feature from the ways in which members see it."""
     labelled = [view.categories for view in views if view.categories is not None]
-    if len(set(map(frozenset, labelled))) > 1:
+    shared = set.intersection(*map(set, labelled)) if labelled else set()
+    # Members that were fitted on the same rows differ only in labels that never occurred.
+    if hasattr(model, "estimators_features_") and any(len(own) > len(shared) for own in labelled):
         raise UnsupportedModelError(
             f"The members of {_name(model)} know different labels of {name!r}. Encode that "
             "column once, in a Pipeline in front of them all."
         )
     takes_missing = all(view.accepts_missing for view in views)
     if labelled:
-        return Feature(name, labelled[0], takes_missing)
+        return Feature(name, tuple(x for x in labelled[0] if x in shared), takes_missing)
     low = max((view.low for view in views), default=-np.inf)
     high = min((view.high for view in views), default=np.inf)
     # A number stands for missing only if it does so for every member.
     sentinels = {(view.sentinel, view.hole) for view in views}
     sentinel = sentinels.pop() if len(sentinels) == 1 else (None, None)
-    return Feature(name, None, takes_missing, low, high, *sentinel)
+    return Feature(name, None, takes_missing, low, high, *sentinel, all(v.dropped for v in views))
 
 
 def _shared_form(members: Sequence[Ensemble]) -> Form:
@@ -188,7 +190,7 @@ def _shared_form(members: Sequence[Ensemble]) -> Form:
     return Form(
         columns=None if sparse else next((f.columns for f in forms if f.columns), None),
         sparse=sparse,
-        category={index: dtype for form in forms for index, dtype in form.category.items()},
+        category={index: own for form in forms for index, own in form.category.items()},
         none=frozenset().union(*(form.none for form in forms)),
     )
 

@@ -39,31 +39,33 @@ class Span(NDArrayOperatorsMixin):
             with np.errstate(all="ignore"):
                 return ufunc(*(np.array(x) if operand is self else operand for operand in operands))
 
+        least = self.low + 0.0  # never -0.0, whose reciprocal is on the far side
         if name in _RISING or (name in _RISING_IN_FIRST and operands[0] is self):
             sign = 1
         else:
-            first, second = apply(self._samples(name, operands[0] is self, constants))
-            sign = 1 if second >= first else -1
-        low, high = apply((self.low, self.high))[::sign].tolist()
+            piece = self._monotone_piece(name, operands[0] is self, constants)
+            first, last = apply(piece)
+            sign, least = 1 if last >= first else -1, max(least, piece[0])
+        low, high = apply((least, self.high))[::sign].tolist()
         # An end is NaN where the range reaches beyond the function's domain.
         low, high = -math.inf if math.isnan(low) else low, math.inf if math.isnan(high) else high
         return Span(low, high, self.direction * sign)
 
-    def _samples(self, name: str, is_first: bool, constants: list[Any]) -> tuple[float, float]:
-        """Two inputs that show the direction of an operation, if it has one on this range."""
+    def _monotone_piece(
+        self, name: str, is_first: bool, constants: list[Any]
+    ) -> tuple[float, float]:
+        """A range on which an operation is monotone, and which holds all its valid inputs here."""
         is_power, is_ratio = name in ("power", "float_power"), name == "divide"
         if name in _AFFINE or (is_ratio and is_first):
-            return 0.0, 1.0
-        if is_power and not is_first and constants[0] > 0:
-            return 0.0, 1.0
-        if is_power and is_first and constants[0] > 0 and constants[0] % 2 != 0:
-            return 0.0, 1.0
+            return -math.inf, math.inf
+        if is_power and constants[0] > 0 and (not is_first or constants[0] % 2 == 1):
+            return -math.inf, math.inf
         if not (name in _TURNING_AT_ZERO or is_ratio or (is_power and is_first)):
             raise TypeError(f"it applies {name}")
-        if self.low >= 0:
-            return 1.0, 2.0
+        if self.low >= 0 or (is_power and constants[0] % 1 != 0):
+            return 0.0, math.inf
         if self.high < 0:
-            return -2.0, -1.0
+            return -math.inf, -0.0
         raise TypeError(f"it applies {name} to numbers on both sides of 0")
 
     def __array__(self, *arguments: Any, **options: Any) -> np.ndarray:
@@ -77,9 +79,11 @@ class Span(NDArrayOperatorsMixin):
         return span if max is None else np.minimum(span, max)
 
     def astype(self, dtype: Any) -> "Span":
+        if dtype == "category":
+            return self
         if np.dtype(dtype).kind != "f":
             raise TypeError(f"it casts to {dtype}")
-        return self
+        return Span(self.low, self.high, self.direction)
 
     def toarray(self) -> "Span":
         return self
@@ -92,14 +96,17 @@ def direction_of(
 ) -> int:
     """1 if `function` never falls between `low` and `high`, and -1 if it never rises.
 
+    It is 0 if the function changes no value, but at most the container.
+
     Raises TypeError, with the reason, unless one of the two can be shown.
     """
+    given = Span(low, high)
     try:
-        result = function(Span(low, high), **(options or {}))
+        result = function(given, **(options or {}))
     except TypeError:
         raise
     except Exception as error:  # a user's function may fail on the stand-in in any way
         raise TypeError("it does more than apply NumPy functions to each number") from error
     if not isinstance(result, Span):
         raise TypeError("it does not return its input's numbers")
-    return result.direction
+    return 0 if result is given else result.direction

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from treeopt.adapters import cuts
 from treeopt.adapters.carrying import bin_edges, carry_back, input_ranges
@@ -34,8 +35,11 @@ class _Inputs:
         tracer = Tracer(len(names))
         self.columns = tracer.steps(steps, list(map(Column, range(len(names)))), self._sample, "")
         self.sources = tracer.sources
+        used = {column.source for column in self.columns}
         self.features = [
-            Feature(name, self._labels(index, source), source.accepts_missing)
+            Feature(
+                name, self._labels(index, source), source.accepts_missing, dropped=index not in used
+            )
             for index, (name, source) in enumerate(zip(names, self.sources, strict=True))
         ]
         none = frozenset(i for i, source in enumerate(self.sources) if source.missing_is_none)
@@ -47,10 +51,9 @@ class _Inputs:
             self.form = self.form._replace(
                 sparse=table.sparse,
                 category={
-                    index: categories.dtype
+                    index: self.features[index].categories or ()
                     for index, at in enumerate(self._positions)
-                    if self.features[index].categories
-                    and (categories := table.categories(at)) is not None
+                    if table.categories(at) is not None
                 },
                 dtypes=tuple(table.dtypes[at] for at in self._positions),
             )
@@ -64,13 +67,18 @@ class _Inputs:
                 table is not None and positions is not None and table.holds_labels(positions[index])
             )
             return self._given(index) if is_text else None
-        labels = dict(source.labels)
-        # An imputer's constant is the encoder's name for missing, unless the data has it too.
-        if source.fill in labels and len(labels) > 1:
-            is_made_up = isinstance(source.fill, str)
-            if is_made_up if table is None else source.fill not in self._given(index):
-                del labels[source.fill]
-        return (*labels, *([] if source.marker in (None, *labels) else [source.marker]))
+        marker = [] if source.marker in (None, *source.labels) else [source.marker]
+        return (*self._without_fill(index, tuple(source.labels)), *marker)
+
+    def _without_fill(self, index: int, labels: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+        """An imputer's constant is a later step's name for missing, unless the data has it too."""
+        fill = self.sources[index].fill
+        if fill not in labels or len(labels) == 1:
+            return labels
+        is_made_up = (
+            isinstance(fill, str) if self._table is None else fill not in self._given(index)
+        )
+        return tuple(label for label in labels if not (is_made_up and label == fill))
 
     def _given(self, index: int) -> tuple[Hashable, ...]:
         if self._table is None or self._positions is None:
@@ -83,37 +91,42 @@ class _Inputs:
         for index, (column, seen) in enumerate(zip(self.columns, inner.features, strict=True)):
             source, own = column.source, self.features[column.source]
             found |= seen.categories is not None
-            if seen.categories is None or column.discrete or self.sources[source].labels:
+            if seen.categories is None or self.sources[source].labels:
                 continue
-            if column.path:
+            if column.path or (column.discrete and self.sources[source].binnings):
                 raise UnsupportedModelError(
                     f"{place.capitalize()} takes {own.name!r} as categorical after it has been "
-                    "transformed as a number. Pass it through unchanged, or encode it."
+                    "transformed as a number. Pass it through unchanged, or leave it numeric."
                 )
+            if column.discrete:  # an indicator of missing values
+                continue
             labels = seen.categories
             if index in inner.form.category:
                 category[source] = inner.form.category[index]
             elif own.categories is None:
                 labels = sorted_labels({*self._given(source), *labels})
-            self.features[source] = own._replace(categories=labels)
+            elif source in category:
+                category[source] = labels
+            self.features[source] = own._replace(categories=self._without_fill(source, labels))
         self.form = self.form._replace(category=category)
         return found
 
     def rows(self, numbers: dict[int, np.ndarray] | None = None) -> np.ndarray:
-        """Encoded rows that count through each feature's labels, or its given numbers."""
+        """Encoded rows that count through each feature's labels or given numbers, and then NaN."""
         values = {
-            i: np.arange(len(f.categories)) for i, f in enumerate(self.features) if f.categories
+            index: np.arange(len(feature.categories)) if feature.categories else np.array([np.nan])
+            for index, feature in enumerate(self.features)
+            if feature.categories is not None
         }
         values |= numbers or {}
         rows = np.tile(self.usual, (max(map(len, values.values()), default=1), 1))
         for index, own in values.items():
             rows[:, index] = np.resize(own, len(rows))
-        for index in filter(self.is_float32, range(len(self.features))):
-            rows[:, index] = rows[:, index].astype(np.float32)
+        takes_missing = [feature.accepts_missing for feature in self.features]
+        rows = np.vstack([rows, np.where(takes_missing, np.nan, rows[0])])
+        narrow = self.form.float32_columns()
+        rows[:, narrow] = rows[:, narrow].astype(np.float32)
         return rows
-
-    def is_float32(self, index: int) -> bool:
-        return self.form.dtypes is not None and self.form.dtypes[index] == np.float32
 
     def _sample(self) -> Any:
         return self.form.build(self.rows()[:1], self.features)
@@ -173,20 +186,25 @@ def _on_inputs(inputs: _Inputs, inner: Ensemble) -> Ensemble:
     ]
     low, high = input_ranges(columns, inner.features, len(features))
     inputs.usual = np.clip(inputs.usual, low, high)
+    narrow = set(inputs.form.float32_columns())
     markers = {
-        index: cuts.rounding_to(source.marker) if inputs.is_float32(index) else (source.marker,) * 2
+        index: cuts.rounding_to(source.marker) if index in narrow else (source.marker,) * 2
         for index, source in enumerate(sources)
         if source.marker is not None and features[index].categories is None
     }
     binned = {c.source for c in columns if c.discrete and not features[c.source].categories}
     edges = bin_edges({i: sources[i] for i in binned | markers.keys()}, markers, low, high)
     rows = inputs.rows({i: _within(own, low[i], high[i]) for i, own in edges.items() if len(own)})
-    missing = np.where([feature.accepts_missing for feature in features], np.nan, rows[0])
-    seen = read_table(inputs.transform(np.vstack([rows, missing])), inner.features).dense()
+    transformed = inputs.transform(rows)
+    seen = read_table(transformed, inner.features).dense()
 
-    for column, own, if_missing in zip(columns, inner.features, seen[-1], strict=True):
+    for index, (column, own) in enumerate(zip(columns, inner.features, strict=True)):
         feature = features[column.source]
-        if np.isnan(if_missing) and not own.accepts_missing:
+        # A label that the last step does not know is encoded as NaN too, but need not act like it.
+        is_nan = np.isnan(seen[-1, index])
+        if is_nan and not (
+            own.accepts_missing and pd.isna(np.array(transformed.column(index))[-1])
+        ):
             feature = feature._replace(accepts_missing=False)
         if own.sentinel is not None and not (column.discrete or column.path) and column.holds_nan:
             feature = feature._replace(sentinel=own.sentinel, hole=own.hole)

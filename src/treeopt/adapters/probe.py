@@ -48,15 +48,14 @@ def _probe_rows(ensemble: Ensemble) -> np.ndarray:
     drawn = np.cumsum(counts) - counts + (random.random(shape) * counts).astype(np.intp)
     rows = np.where(counts > 0, np.append(cuts, 0.0)[drawn], 1.0)
     rows = np.where(random.random(shape) < 0.5, rows, np.nextafter(rows, np.inf))
-    for index, dtype in enumerate(ensemble.form.dtypes or ()):
-        if dtype == np.float32:
-            rows[:, index] = rows[:, index].astype(dtype)
+    narrow = ensemble.form.float32_columns()
+    rows[:, narrow] = rows[:, narrow].astype(np.float32)
     rows[random.random(shape) < 0.05] = 0.0
     ends = np.array([(feature.low, feature.high) for feature in features]).T
     rows = np.where((ends[0] <= rows) & (rows <= ends[1]), rows, np.clip(1.0, *ends))
     for index, feature in enumerate(features):
         if feature.categories is not None:
-            rows[:, index] = random.integers(len(feature.categories), size=_ROWS)
+            rows[:, index] = random.choice(list(range(len(feature.categories))) or [np.nan], _ROWS)
     takes_missing = np.array([feature.accepts_missing for feature in features])
     rows[(random.random(shape) < 0.1) & takes_missing] = np.nan
     return rows

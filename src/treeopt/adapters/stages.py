@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from treeopt.errors import UnsupportedModelError
 from treeopt.trees import ragged
 
 HUGE = float(np.finfo(np.float64).max)
@@ -21,6 +22,7 @@ class Stage:
 
     transformer: Any
     sample: Callable[[], Any]  # one row of its input, in the form in which that arrives
+    place: str  # in the pipeline
     direction: int = 1  # -1 if the functions fall
     least: float = -HUGE  # it raises on smaller inputs
 
@@ -73,7 +75,12 @@ class Stage:
             given = type(like)(given, **names)
         elif hasattr(like, "toarray"):
             given = type(like)(given)
-        return _dense(self.transformer.transform(given))
+        try:
+            return _dense(self.transformer.transform(given))
+        except ValueError as error:
+            raise UnsupportedModelError(
+                f"The pipeline's step {self.place!r} failed on numbers made to probe it: {error}"
+            ) from error
 
     @cached_property
     def _like(self) -> Any:

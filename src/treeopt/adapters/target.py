@@ -53,7 +53,7 @@ class _Inverse:
         ends, direction = np.array([self.low, self.high]), 1
         for step in self.steps:
             if _kind(step) == FUNCTION and step.inverse_func is not None:
-                direction *= direction_of(step.inverse_func, step.inv_kw_args, *np.sort(ends))
+                direction *= direction_of(step.inverse_func, step.inv_kw_args, *np.sort(ends)) or 1
             ends = self.undo(step, ends)
             if np.isnan(ends).any():
                 raise TypeError("it is not defined at an end")

@@ -96,7 +96,7 @@ class Tracer:
     def scaler(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
         least = math.ulp(0) if getattr(step, "method", None) == "box-cox" else -math.inf
         if not getattr(step, "standardize", False):
-            return _through(Stage(step, sample, least=least), columns)
+            return _through(Stage(step, sample, place, least=least), columns)
         # A power transform's own scaler raises where the power overflows, so they are taken apart.
         power = copy.copy(step)
         power.standardize, power._sklearn_output_config = False, {"transform": "default"}
@@ -112,14 +112,16 @@ class Tracer:
         except TypeError as error:
             name = getattr(step.func, "__name__", step.func)
             raise _refusal(step, place, f"{name} cannot be shown monotone, as {error}") from None
-        return _through(Stage(step, sample, direction), columns)
+        return _through(Stage(step, sample, place, direction), columns) if direction else columns
 
     def binning(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
         self._refuse_nan(columns)
         counts = getattr(step, "n_bins_", [2] * len(columns))
         ordinal = copy.copy(step)
         ordinal.encode, ordinal._sklearn_output_config = "ordinal", {"transform": "default"}
-        for column, count in zip(_through(Stage(ordinal, sample), columns), counts, strict=True):
+        for column, count in zip(
+            _through(Stage(ordinal, sample, place), columns), counts, strict=True
+        ):
             if not column.discrete:
                 self.sources[column.source].binnings.append((column.path, count))
         is_one_hot = getattr(step, "encode", "ordinal") != "ordinal"

@@ -18,6 +18,7 @@ from treeopt.adapters.reading import (
     all_outputs,
     binary_head,
     public_method,
+    python_labels,
     separate_head,
     softmax_head,
     sum_rounding,
@@ -222,10 +223,10 @@ def _read_categories(
     for index in np.flatnonzero(is_declared | (highest >= 0)).tolist():
         name = features[index].name
         column = None if table is None or positions is None else (table, positions[index])
-        labels, dtype = read_labels(name, encodings and encodings[index], highest[index], column)
-        features[index], counts[index] = Feature(name, labels), len(labels)
+        labels = read_labels(name, encodings and encodings[index], highest[index], column)
+        features[index], counts[index] = Feature(name, python_labels(labels)), len(labels)
         if form.columns is not None:
-            category[index] = dtype
+            category[index] = labels
 
     nodes = np.flatnonzero((trees.left >= 0) & (counts[trees.feature] > 0))
     sizes = counts[trees.feature[nodes]]

@@ -15,35 +15,34 @@ _DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"], start
 
 def read_labels(
     name: Hashable, stored: dict[str, Any] | None, highest: int, column: tuple[Table, int] | None
-) -> tuple[tuple[Hashable, ...], Any]:
-    """A feature's labels by code, and their dtype if it matters.
+) -> Any:
+    """A feature's labels by code, as an array where xgboost minds their dtype.
 
     `stored` is the model's record of them, which needs xgboost 3.1 and a frame; `highest` is the
     highest code that a split lists; `column` is the feature's place in the data.
     """
     if stored and "type" in stored:
-        dtype = np.dtype(_DTYPES[stored["type"]])
-        return tuple(stored["values"].astype(dtype).tolist()), dtype
+        return stored["values"].astype(_DTYPES[stored["type"]])
     if stored and len(stored["offsets"]):
-        return _text_labels(name, stored["offsets"].tolist(), stored["values"], column), None
+        return _text_labels(name, stored["offsets"].tolist(), stored["values"], column)
     if column is None:
         # All codes that no split lists go the same way, so the next one stands for them.
-        return tuple(range(highest + 2)), None
+        return tuple(range(highest + 2))
     table, position = column
     labels: tuple[Any, ...] = table.labels(position)
     if table.categories(position) is None:
-        if not all(isinstance(x, int | float) and x >= 0 and x % 1 == 0 for x in labels):
+        if not all(isinstance(x, int | float) and x % 1 == 0 for x in labels):
             raise InputError(
                 f"This xgboost model does not store the labels of {name!r}. Give that column of "
                 f"`{table.name}` the category dtype that it had in training."
             )
-        return tuple(range(int(max([highest, *labels])) + 1)), None
+        return tuple(range(int(max([highest, *labels])) + 1))
     if len(labels) <= highest:
         raise InputError(
             f"Column {name!r} of `{table.name}` has {len(labels)} categories, but the model was "
             "fitted on more. Give it the category dtype that it had in training."
         )
-    return labels, None
+    return labels
 
 
 def _text_labels(
