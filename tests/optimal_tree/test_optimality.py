@@ -57,11 +57,12 @@ def test_search_is_exact_from_a_bare_leaf_with_threads_and_many_pauses(monkeypat
         check_case(seed, 30, [3, 4], n_jobs=3)
 
 
-@pytest.mark.parametrize("saving", [-1, 1])
+@pytest.mark.parametrize("saving", [-1, 1e9])
 def test_sweeps_and_tables_are_each_exact(monkeypatch, saving):
-    monkeypatch.setattr(tables, "_cycles", lambda *_: (1, 0, saving))
+    monkeypatch.setattr(tables, "_cycles", lambda *_: (0, saving))
+    monkeypatch.setattr(exact, "_WORK_PER_GROUP", 1)
     for seed in range(2000, 2050):
-        check_case(seed, 28, [3, 4])
+        check_case(seed, 28, [2, 3, 4], n_jobs=2)
 
 
 @pytest.mark.parametrize("solver", ["scip", "gurobi"])

@@ -10,7 +10,7 @@ import numpy as np
 from treeopt.optimal_tree.cache import CACHE_COLUMNS
 from treeopt.optimal_tree.dataset import partition
 from treeopt.optimal_tree.nodes import Goal, Node
-from treeopt.optimal_tree.worker import MOST_INTERVALS, Worker
+from treeopt.optimal_tree.worker import MOST_INTERVALS, Task, Worker
 from treeopt.solving import Run, Status
 
 _WORK_PER_CALL = 5_000_000  # entries; some milliseconds between looks at the clock
@@ -103,9 +103,7 @@ class _RootSearch:
     def run(self) -> None:
         intervals = self._worker(0).intervals()
         if self.depth == 2:
-            features, rows = self.order.shape
-            groups = max(min(rows * features**2 // _WORK_PER_GROUP, features // 4), 1)
-            self._run_round([intervals[group::groups] for group in range(groups)], True)
+            self._run_round(self._shallow_tasks(intervals), threaded=True)
             return
         while len(intervals) and not self.exact.should_stop():
             sides = intervals["left"] + intervals["right"]
@@ -114,19 +112,26 @@ class _RootSearch:
             work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
             threaded = self._threads > 1 and work >= _WORK_FOR_THREADS
             count = self._threads * _TASKS_PER_THREAD if threaded else 1
-            size = min(-(-len(intervals) // count), MOST_INTERVALS)
-            tasks = [intervals[start : start + size] for start in range(0, len(intervals), size)]
+            tasks = _pieces(intervals, min(-(-len(intervals) // count), MOST_INTERVALS))
             intervals = np.concatenate(self._run_round(tasks, threaded))
         if not len(intervals):
             self.bound = self.best
         self._show()
+
+    def _shallow_tasks(self, intervals: np.ndarray) -> list[Task]:
+        features, rows = self.order.shape
+        count = max(min(rows * features**2 // _WORK_PER_GROUP, features // 4), 1)
+        if rows < self.goal.tables.least_rows:
+            return [intervals[first::count] for first in range(count)]
+        blocks = range(len(self.goal.tables.masks))
+        return _pieces(blocks, -(-len(blocks) // count))
 
     def _worker(self, index: int) -> Worker:
         if index == len(self._workers):
             self._workers.append(Worker(self.goal, self.order, self.depth, self.exact.cache))
         return self._workers[index]
 
-    def _run_round(self, tasks: list[np.ndarray], threaded: bool) -> list[np.ndarray]:
+    def _run_round(self, tasks: list[Task], threaded: bool) -> list[Task]:
         """Replace each task by what is left of it."""
         self._finder, self._first_budget = -1, self.best
         indices = iter(range(len(tasks)))
@@ -148,7 +153,7 @@ class _RootSearch:
     def _work(
         self,
         worker: Worker,
-        tasks: list[np.ndarray],
+        tasks: list[Task],
         indices: Iterator[int],
         show: Callable[[], None] | None,
     ) -> None:
@@ -178,3 +183,7 @@ class _RootSearch:
                         exact.cache = np.tile(exact.cache, (4, 1))
             if self.depth > 2:
                 tasks[index] = worker.intervals()
+
+
+def _pieces(whole: Task, size: int) -> list[Task]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]

@@ -19,7 +19,7 @@ from treeopt.optimal_tree.intervals import (
     weight_before,
 )
 from treeopt.optimal_tree.lanes import LANES
-from treeopt.optimal_tree.shallow import solve_batch, solve_by_tables
+from treeopt.optimal_tree.shallow import solve_batch, solve_block
 from treeopt.optimal_tree.state import (
     BEST,
     DEEP,
@@ -29,7 +29,8 @@ from treeopt.optimal_tree.state import (
     LEVEL,
     OPENED,
     SECOND,
-    SHALLOW,
+    SWEEPS,
+    TABLES,
     WORK,
     State,
 )
@@ -50,18 +51,22 @@ def advance(data: Dataset, state: State, work: int) -> int:
         if room < 2 * LANES + len(data.ranks):
             return QUEUE_FULL
         state.counters[WORK] += frame.size + data.classes
-        end = state.counters[END] if level == 0 and frame.stage != SHALLOW else frame.tail
+        end = state.counters[END] if level == 0 and frame.stage == DEEP else frame.tail
         if frame.stage >= FIRST:
             _take_side(data, state, level)
         elif frame.head < end and frame.best > frame.floor:
-            if frame.stage == SHALLOW:
-                state.counters[WORK] += (frame.size + data.classes) * len(data.ranks)
+            if frame.stage == TABLES:
+                solve_block(data, state, level, state.orders[_rows(state, level)])
+            elif frame.stage == SWEEPS:
                 solve_batch(data, state, level)
             else:
                 _begin_cut(data, state, level)
-        elif frame.stage == SHALLOW and _can_go_deep(frame, state.split_cost):
+        elif frame.stage < DEEP and _can_go_deep(frame, state.split_cost):
+            if frame.stage == TABLES:
+                _sort_side(data, state, level)
+            else:
+                fill_queue(data, state, level)
             frame.stage = DEEP
-            fill_queue(data, state, level)
         elif level == 0:
             return DONE
         else:
@@ -136,12 +141,10 @@ def _begin_cut(data: Dataset, state: State, level: int) -> None:
 def _open_side(data: Dataset, state: State, level: int) -> None:
     """Solve one side of the cut in the frame above: at once, or else by stacking that frame."""
     frame, child, interval = state.frames[level], state.frames[level + 1], head(state, level)
-    begin, end = (frame.cut, frame.size) if frame.side else (0, frame.cut)
-    entries = state.orders[level, interval.feature, begin:end]
     child.depth, child.least, child.least_weight = frame.depth - 1, frame.least, frame.least_weight
     if frame.may_grow:
         child.least, child.least_weight = relax(data, state, level, interval, frame.cut)
-    leaf = _describe(data, state, child, entries)
+    leaf = _describe(data, state, child, state.orders[_rows(state, level + 1)])
 
     # The budget allows for the weakest bound on the other side, to rule out the cuts nearby too.
     own, other = (frame.right, interval.left) if frame.side else (frame.left, interval.right)
@@ -159,19 +162,33 @@ def _open_side(data: Dataset, state: State, level: int) -> None:
         return
 
     state.counters[OPENED] += 1
-    tabulated = state.tables.least_rows <= child.size <= state.tables.most_rows
-    if tabulated:
-        if child.depth == 2:  # The optimum takes no longer, and is worth more in the cache.
-            child.best, tree[0] = leaf, 1
-        solve_by_tables(data, state, level + 1, entries)
-        if not _can_go_deep(child, state.split_cost):
-            store(state, level + 1)
-            return
-    orders, ranks = state.orders, data.ranks[interval.feature]
-    keep_side(orders[level], orders[level + 1], child.size, ranks, frame.rank, frame.side)
-    open_frame(data, state, level + 1)
-    child.stage = DEEP if tabulated else SHALLOW
     state.counters[LEVEL] += 1
+    if child.size < state.tables.least_rows:
+        child.stage = SWEEPS
+        _sort_side(data, state, level + 1)
+        return
+    child.stage, child.head, child.tail = TABLES, 0, len(state.tables.masks)
+    if child.depth == 2:  # The optimum takes no longer, and is worth more in the cache.
+        child.best, tree[0] = leaf, 1
+
+
+@subkernel
+def _rows(state: State, level: int) -> tuple[int, int, slice]:
+    """Where `state.orders` lists a frame's rows, before it has an order of its own."""
+    if level == 0:
+        return 0, 0, slice(0, state.frames[0].size)
+    parent = state.frames[level - 1]
+    begin, end = (parent.cut, parent.size) if parent.side else (0, parent.cut)
+    return level - 1, head(state, level - 1).feature, slice(begin, end)
+
+
+@subkernel
+def _sort_side(data: Dataset, state: State, level: int) -> None:
+    """Give a frame its order, from that of its parent."""
+    parent, ranks = state.frames[level - 1], data.ranks[head(state, level - 1).feature]
+    size = state.frames[level].size
+    keep_side(state.orders[level - 1], state.orders[level], size, ranks, parent.rank, parent.side)
+    open_frame(data, state, level)
 
 
 @subkernel

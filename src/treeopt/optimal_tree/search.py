@@ -20,8 +20,8 @@ def search(goal: Goal, order: np.ndarray, depth: int, start: Node, run: Run) -> 
     if depth == 1:
         tree = goal.stump(order)
         return Answer(Status.OPTIMAL, tree, goal.cost(tree))
-    if depth > 2 and not goal.least_weight:
-        goal = goal._replace(tables=make_tables(goal.data))
+    if not goal.least_weight:
+        goal = goal._replace(tables=make_tables(goal.data, depth))
     climb = _Climb(Exact(goal, run), order, depth, start)
     status = climb.run()
     tree = climb.tree

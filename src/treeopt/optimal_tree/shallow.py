@@ -25,6 +25,7 @@ _RELAXED, _TIGHTEST = range(2)  # the kinds of `State.costs`
 @subkernel
 def solve_batch(data: Dataset, state: State, level: int) -> None:
     """Try the next cuts of the queue, with a stump or a leaf on each side."""
+    state.counters[WORK] += (state.frames[level].size + data.classes) * len(data.ranks)
     count = _choose_lanes(data, state, level)
     if count:
         _set_masks(state, level, count)
@@ -33,18 +34,19 @@ def solve_batch(data: Dataset, state: State, level: int) -> None:
 
 
 @subkernel
-def solve_by_tables(data: Dataset, state: State, level: int, entries: np.ndarray) -> None:
-    """Try every split of the rows of `entries`, with a stump or a leaf on each side."""
+def solve_block(data: Dataset, state: State, level: int, entries: np.ndarray) -> None:
+    """Try the next block of the tables' splits on the rows of `entries`."""
     frame, tables, lanes = state.frames[level], state.tables, state.lanes
-    for block in range(len(tables.masks)):
-        masks, first = tables.masks[block], block * SPLITS_PER_BLOCK
-        tabulate(data, tables, lanes, state.table, masks, entries, frame.weight, frame.least)
-        for lane in range(1, min(len(tables.splits) - first + 1, LANES)):
-            sides = _side_cost(data, state, 0, lane) + _side_cost(data, state, 1, lane)
-            allowed = min(lanes.size[0, lane], lanes.size[1, lane]) >= frame.least
-            if allowed and sides + state.split_cost < frame.best:
-                _accept(state, level, sides + state.split_cost, tables.splits[first + lane - 1])
-        state.counters[WORK] += len(tables.splits) * data.classes + frame.size * len(data.ranks)
+    masks, first = tables.masks[frame.head], frame.head * SPLITS_PER_BLOCK
+    frame.head += 1
+    tabulate(data, tables, lanes, state.table, masks, entries, frame.weight, frame.least)
+    for lane in range(1, min(len(tables.splits) - first + 1, LANES)):
+        cost = _side_cost(data, state, 0, lane) + _side_cost(data, state, 1, lane)
+        allowed = min(lanes.size[0, lane], lanes.size[1, lane]) >= frame.least
+        if allowed and cost + state.split_cost < frame.best:
+            _accept(state, level, cost + state.split_cost, tables.splits[first + lane - 1])
+    cells_per_row = len(tables.cells) // len(data.labels)
+    state.counters[WORK] += len(tables.splits) * data.classes + frame.size * cells_per_row
 
 
 @subkernel

@@ -17,9 +17,9 @@ LEAF, STUMP = -1, -2  # STUMP stands for the best tree of at most one split
 
 BEST = 2  # a level's best tree follows those of its two sides
 
-# The stages of a frame: it tries trees of two levels, then deeper ones. In FIRST and SECOND, the
-# frame above it is solving one side of its `cut`.
-SHALLOW, DEEP, FIRST, SECOND = range(4)
+# The stages of a frame: it tries trees of two levels, by TABLES or by SWEEPS, then DEEP ones. In
+# FIRST and SECOND, the frame above it is solving one side of its `cut`.
+TABLES, SWEEPS, DEEP, FIRST, SECOND = range(5)
 
 # `State.counters`: the level in use, where level 0 stops in its queue, frames opened, and
 # entries of orders visited.
@@ -57,7 +57,7 @@ FRAME = _record(
     "check",
     "usable",  # features that are not constant
     "head",  # the queue is a ring; its head is the interval being worked on
-    "tail",
+    "tail",  # with TABLES, these two count blocks instead
     "rank",  # of the split being solved
     "cut",
     "may_grow",  # whether that solve also bounds larger sides

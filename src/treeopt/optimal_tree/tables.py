@@ -7,6 +7,7 @@ Each other value of a feature is a *cell*. Adding up cells from the feature's lo
 towards its commonest value gives one side of each of its splits in turn.
 """
 
+import sys
 from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,15 +21,14 @@ from treeopt.optimal_tree.lanes import I64, LANES, SIDES, Emitter, unpack, varia
 
 SPLITS_PER_BLOCK = LANES - 1  # lane 0 sends every row left, and so gives the totals
 
-_MOST_CYCLES = 200_000_000  # in one solve, which cannot pause
+_MOST_VECTORS = 500_000  # in a table; 32 to 128 MB for each thread
 _CYCLES_TO_OPEN = 2000  # a frame for sweeps
 
 
 class Tables(NamedTuple):
     """Cell 0 holds every row. Cell i + 1 completes one side of split i."""
 
-    least_rows: int  # tables are used for sets of rows between these sizes
-    most_rows: int
+    least_rows: int  # tables are quicker than sweeps on this many rows or more
     splits: np.ndarray  # (splits,) int64 `feature << 32 | rank`
     continues: np.ndarray  # (splits + 1,) uint8: whether a cell adds to the one before
     start: np.ndarray  # (rows + 1,) int64 each row's first entry in `cells`
@@ -37,8 +37,7 @@ class Tables(NamedTuple):
 
 
 NO_TABLES = Tables(
-    least_rows=1,
-    most_rows=0,
+    least_rows=sys.maxsize,
     splits=np.empty(0, np.int64),
     continues=np.empty(0, np.uint8),
     start=np.empty(0, np.int64),
@@ -47,15 +46,18 @@ NO_TABLES = Tables(
 )
 
 
-def make_tables(data: Dataset) -> Tables:
+def make_tables(data: Dataset, depth: int) -> Tables:
     """The tables, unless sweeps would be quicker at every size."""
     features, rows = data.ranks.shape
-    counts = [np.bincount(ranks) for ranks in data.ranks]
-    splits = sum(map(len, counts)) - features
+    splits = int(data.ranks.max(axis=1).sum())
     blocks = max(-(-splits // SPLITS_PER_BLOCK), 1)
+    if blocks > 4 * features or splits * data.classes > _MOST_VECTORS:
+        return NO_TABLES
+    counts = [np.bincount(ranks) for ranks in data.ranks]
     cells_per_row = sum(1 - count.max() / rows for count in counts)
-    per_row, fixed, saving = _cycles(features, data.classes, splits, blocks, cells_per_row)
-    if saving * rows <= fixed or fixed + per_row * rows / 4 > _MOST_CYCLES:
+    fixed, saving = _cycles(features, data.classes, splits, blocks, cells_per_row)
+    building = features * (50 * rows + 100_000) if depth == 2 else 0  # for a single solve
+    if saving * rows <= fixed + building:
         return NO_TABLES
 
     codes: list[int] = []
@@ -78,7 +80,6 @@ def make_tables(data: Dataset) -> Tables:
             masks[block] |= mask[ranks]
     return Tables(
         int((fixed - _CYCLES_TO_OPEN) / saving),
-        int(_MOST_CYCLES / per_row),
         np.array(codes, np.int64),
         np.array(continues, np.uint8),
         np.append(0, listed.sum(axis=1).cumsum()),
@@ -89,12 +90,12 @@ def make_tables(data: Dataset) -> Tables:
 
 def _cycles(
     features: int, classes: int, splits: int, blocks: int, cells_per_row: float
-) -> tuple[float, float, float]:
-    """Roughly what tables cost per row and per solve, and what a row saves over sweeps."""
+) -> tuple[float, float]:
+    """Roughly what tables cost for each solve, and what they save over sweeps for each row."""
     per_row = blocks * (10 + 1.5 * cells_per_row)
     batches = min(blocks, 1 + features / 8)
     per_swept_row = features * (3 + batches * (2.5 if classes == 2 else 6))
-    return per_row, blocks * splits * classes * 4, per_swept_row - per_row
+    return blocks * splits * classes * 4, per_swept_row - per_row
 
 
 @intrinsic

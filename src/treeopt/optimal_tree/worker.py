@@ -14,13 +14,16 @@ from treeopt.optimal_tree.state import (
     FRAME,
     INTERVAL,
     OPENED,
-    SHALLOW,
+    SWEEPS,
+    TABLES,
     WORK,
     State,
 )
 from treeopt.optimal_tree.sweep import Sweep
 
 MOST_INTERVALS = 128  # in one task of a deep search; the queues start with room for their halves
+
+Task = np.ndarray | range  # intervals of cuts, or blocks of the tables
 
 
 class Worker:
@@ -65,7 +68,7 @@ class Worker:
         root["least_weight"] = goal.least_weight
         root["weight"], root["floor"] = data.weights[order[0] & ROW].sum(), goal.floor(order)
         frames.open_frame(data, self._state, 0)
-        root["stage"] = DEEP if depth > 2 else SHALLOW
+        root["stage"] = DEEP if depth > 2 else SWEEPS
 
     @property
     def opened(self) -> int:
@@ -80,10 +83,13 @@ class Worker:
         slots = np.arange(self._state.counters[END], self._root["tail"])
         return self._state.queues[0].take(slots, mode="wrap")
 
-    def load(self, task: np.ndarray) -> None:
-        self._state.queues[0, : len(task)] = task
-        self._root["head"] = 0
-        self._root["tail"] = self._state.counters[END] = len(task)
+    def load(self, task: Task) -> None:
+        root = self._root
+        if isinstance(task, range):
+            root["stage"], root["head"], root["tail"] = TABLES, task.start, task.stop
+        else:
+            self._state.queues[0, : len(task)] = task
+            root["head"], root["tail"], self._state.counters[END] = 0, len(task), len(task)
 
     def advance(self, budget: int, work: int, cache: np.ndarray) -> tuple[bool, int, np.ndarray]:
         """Whether the task is done, and the cost and nodes of any tree found below `budget`."""
