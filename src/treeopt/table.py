@@ -14,7 +14,7 @@ from treeopt.errors import InputError
 if TYPE_CHECKING:
     from treeopt.ensemble import Feature
 
-_OBJECT = np.dtype(object)
+_FLOAT64, _OBJECT = np.dtype(np.float64), np.dtype(object)
 
 
 class Columns(NamedTuple):
@@ -253,6 +253,8 @@ def _as_stored(name: Hashable) -> str:
 
 
 def _plain(dtype: Any) -> np.dtype:
+    if dtype is _FLOAT64:
+        return dtype
     if not isinstance(dtype, np.dtype):
         # Nullable and Arrow-backed dtypes have the first attribute, and sparse ones the second.
         dtype = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", _OBJECT))

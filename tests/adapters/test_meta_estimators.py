@@ -105,6 +105,15 @@ def test_bagging_draws_and_repeats_columns(inner):
     check(Case(model, X))
 
 
+def test_bagged_pipelines_compute_in_float32():
+    X, y = sample()
+    X = X.astype(np.float32)
+    inner = make_pipeline(pre.StandardScaler(), xgb.XGBRegressor(**SMALL))
+    check(
+        Case(ensemble.BaggingRegressor(inner, 2, random_state=0).fit(X, y), X), solvers=["search"]
+    )
+
+
 def test_bagged_classifiers_that_miss_a_class():
     X, y = sample()
     labels = np.where(np.arange(len(y)) < 4, "rare", classes_of(y, ["x", "y"]))

@@ -237,6 +237,12 @@ def test_imputer_drops_an_empty_column():
     check(Case(make_pipeline(SimpleImputer(), plain()).fit(X, y), X))
 
 
+def test_encoded_column_that_is_always_missing():
+    X, y = sample()
+    X["b"] = np.nan
+    check(Case(make_pipeline(encoded(pre.OneHotEncoder()), plain()).fit(X, y), X))
+
+
 def test_markers_other_than_nan():
     X, y = sample()
     imputer = SimpleImputer(missing_values=0.1, add_indicator=True)

@@ -76,15 +76,18 @@ def read_voting(model: Any, table: Table | None) -> Reading:
 
 def read_bagging(model: Any, table: Table | None) -> Reading:
     names, width = fitted_names(model), model.n_features_in_
-    positions = None if table is None else table.locate(names or range(width))
+    # All that a member needs to know of the data is whether it is sparse, or float32.
+    row = None
+    if table is not None:
+        positions = table.locate(names or range(width))
+        dtype = np.result_type(*{table.dtypes[position] for position in positions})
+        if table.sparse or dtype == np.float32:
+            row = table.numbers(positions)[:1, :].astype(dtype)
     readings = {}
     for index, (member, drawn) in enumerate(
         zip(model.estimators_, model.estimators_features_, strict=True)
     ):
-        # All that a member needs to know of the data is whether it is sparse.
-        rows = None
-        if table is not None and positions is not None and table.sparse:
-            rows = Table(table.numbers(positions[drawn])[:1, :])
+        rows = None if row is None else Table(row[:, drawn])
         place = f"member {index} of {_name(model)}"
         readings[place] = read_member(member, rows, place)
     ensembles = [reading.ensemble for reading in readings.values()]

@@ -31,7 +31,7 @@ class _Inputs:
         first = steps[0][1]
         stored = fitted_names(first)
         names = stored or range(first.n_features_in_)
-        self._positions = None if table is None else table.locate(names)
+        self._positions = [] if table is None else table.locate(names).tolist()
         tracer = Tracer(len(names))
         self.columns = tracer.steps(steps, list(map(Column, range(len(names)))), self._sample, "")
         self.sources = tracer.sources
@@ -47,25 +47,24 @@ class _Inputs:
         # A number that the steps take: any is a valid category code, and logs need a positive one.
         self.usual = np.ones(len(names))
         self.usual[[column.source for column in self.columns if column.path]] = 0.5
-        if table is not None and self._positions is not None:
-            self.form = self.form._replace(
-                sparse=table.sparse,
-                category={
-                    index: self.features[index].categories or ()
-                    for index, at in enumerate(self._positions)
-                    if table.categories(at) is not None
-                },
-                dtypes=tuple(table.dtypes[at] for at in self._positions),
-            )
-            highest = read_table(table, self.features).extent()[1]
-            self.usual = np.where(np.isnan(highest), self.usual, highest)
+        if table is not None:
+            self._follow(table)
+
+    def _follow(self, table: Table) -> None:
+        """Take the form of the rows, and a valid number for each feature, from the data."""
+        category = {
+            index: tuple(dict.fromkeys([*self._given(index), *(feature.categories or ())]))
+            for index, (feature, at) in enumerate(zip(self.features, self._positions, strict=True))
+            if table.categories(at) is not None
+        }
+        dtypes = tuple(table.dtypes[at] for at in self._positions)
+        self.form = self.form._replace(sparse=table.sparse, category=category, dtypes=dtypes)
+        highest = read_table(table, self.features).extent()[1]
+        self.usual = np.where(np.isnan(highest), self.usual, highest)
 
     def _labels(self, index: int, source: Source) -> tuple[Hashable, ...] | None:
-        table, positions = self._table, self._positions
-        if not source.labels:
-            is_text = (
-                table is not None and positions is not None and table.holds_labels(positions[index])
-            )
+        if not source.is_encoded:
+            is_text = self._table is not None and self._table.holds_labels(self._positions[index])
             return self._given(index) if is_text else None
         marker = [] if source.marker in (None, *source.labels) else [source.marker]
         return (*self._without_fill(index, tuple(source.labels)), *marker)
@@ -81,9 +80,7 @@ class _Inputs:
         return tuple(label for label in labels if not (is_made_up and label == fill))
 
     def _given(self, index: int) -> tuple[Hashable, ...]:
-        if self._table is None or self._positions is None:
-            return ()
-        return self._table.labels(self._positions[index])
+        return () if self._table is None else self._table.labels(self._positions[index])
 
     def adopt_labels(self, inner: Ensemble, place: str) -> bool:
         """Give their labels to inputs that reach the last step as categories. Are there any?"""
@@ -91,7 +88,7 @@ class _Inputs:
         for index, (column, seen) in enumerate(zip(self.columns, inner.features, strict=True)):
             source, own = column.source, self.features[column.source]
             found |= seen.categories is not None
-            if seen.categories is None or self.sources[source].labels:
+            if seen.categories is None or self.sources[source].is_encoded:
                 continue
             if column.path or (column.discrete and self.sources[source].binnings):
                 raise UnsupportedModelError(
@@ -202,9 +199,8 @@ def _on_inputs(inputs: _Inputs, inner: Ensemble) -> Ensemble:
         feature = features[column.source]
         # A label that the last step does not know is encoded as NaN too, but need not act like it.
         is_nan = np.isnan(seen[-1, index])
-        if is_nan and not (
-            own.accepts_missing and pd.isna(np.array(transformed.column(index))[-1])
-        ):
+        is_unknown = is_nan and not pd.isna(np.array(transformed.column(index))[-1])
+        if is_unknown or (is_nan and not own.accepts_missing):
             feature = feature._replace(accepts_missing=False)
         if own.sentinel is not None and not (column.discrete or column.path) and column.holds_nan:
             feature = feature._replace(sentinel=own.sentinel, hole=own.hole)

@@ -55,7 +55,8 @@ def _probe_rows(ensemble: Ensemble) -> np.ndarray:
     rows = np.where((ends[0] <= rows) & (rows <= ends[1]), rows, np.clip(1.0, *ends))
     for index, feature in enumerate(features):
         if feature.categories is not None:
-            rows[:, index] = random.choice(list(range(len(feature.categories))) or [np.nan], _ROWS)
+            count = len(feature.categories)
+            rows[:, index] = random.integers(count, size=_ROWS) if count else np.nan
     takes_missing = np.array([feature.accepts_missing for feature in features])
     rows[(random.random(shape) < 0.1) & takes_missing] = np.nan
     return rows

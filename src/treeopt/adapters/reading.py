@@ -80,7 +80,8 @@ def python_labels(labels: Any) -> tuple[Hashable, ...]:
 
 def alike_features(names: Sequence[Hashable], like: Feature) -> list[Feature]:
     """Features that differ only in name. Wide models make this worth doing without a loop."""
-    return list(map(Feature._make, zip(names, *map(repeat, like[1:]), strict=False)))
+    fields = zip(names, *map(repeat, like[1:]), strict=False)
+    return list(map(tuple.__new__, repeat(Feature), fields))
 
 
 def fitted_names(model: Any) -> tuple[Hashable, ...] | None:

@@ -53,7 +53,9 @@ class Stage:
         found = np.zeros(targets.shape, np.uint64)
         for shift in np.arange(64 - bits, -1, -bits).astype(np.uint64):
             holds = self._rising(_from_rank(found + (digits << shift))) <= targets
-            found += holds.sum(axis=0).astype(np.uint64) << shift
+            # Counting only up to the first failure makes both sides of the cut tested inputs, even
+            # where a function's rounding wavers in the last place.
+            found += np.logical_and.accumulate(holds).sum(axis=0).astype(np.uint64) << shift
         return _from_rank(found)
 
     def _rising(self, inputs: np.ndarray) -> np.ndarray:

@@ -41,6 +41,7 @@ class Source:
 
     def __init__(self) -> None:
         self.labels: dict[Hashable, None] = {}  # known to its encoders, in their order
+        self.is_encoded = False
         self.binnings: list[tuple[_Path, int]] = []  # the way to each bin index, and its count
         self.accepts_missing = True
         self.missing_is_none = False
@@ -136,6 +137,7 @@ class Tracer:
                 raise _refusal(step, place, "it encodes numbers that were transformed before it")
             if not column.discrete:
                 source.labels |= dict.fromkeys(known)
+                source.is_encoded = True
             source.missing_is_none |= None in labels
             knows_missing = len(known) < len(labels)
             if not knows_missing and getattr(step, "handle_unknown", None) == "error":
