@@ -1,4 +1,4 @@
-"""Concrete mix design: the strongest mix within a budget, and the cheapest that is strong enough."""
+"""The strongest concrete mix within a budget, and the cheapest that is strong enough."""
 
 from concrete import fit_strength
 

@@ -274,8 +274,8 @@ def prediction(
 def predicts(model: Any, label: Hashable, *, fixed: Mapping[Any, Any] | None = None) -> Constraint:
     """The constraint that a classifier predicts `label`: no class is more probable.
 
-    A tie goes to the class that comes first, as in the model's own ``predict``. `fixed` is as
-    in `prediction`.
+    The model's own ``predict`` returns `label` at the answer, also where classes tie. `fixed` is
+    as in `prediction`.
     """
     return Decision(_prediction(model, label, fixed))
 

@@ -38,10 +38,13 @@ class Interval:
         return isinstance(value, Real | np.bool_) and self.low <= float(value) <= self.high
 
     def __str__(self) -> str:
-        """The ends are rounded inwards, so that every number shown is in the range."""
+        return self.describe()
+
+    def describe(self, digits: int = _DIGITS) -> str:
+        """The range in words. Its ends are rounded inwards, so every number shown is in it."""
         if self.is_only_missing:
             return "missing"
-        low, high = self.show(self.low), self.show(self.high)
+        low, high = self.show(self.low, digits), self.show(self.high, digits)
         if math.isinf(self.low):
             text = "any number" if math.isinf(self.high) else f"up to {high}"
         elif math.isinf(self.high):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 30
 _MOST_NAMES = 6
 _WIDEST = 60
+_X_DIGITS = 7
 
 
 class Summary(NamedTuple):
@@ -58,7 +59,7 @@ def summarise(result: "Result", task: Task, point: Points) -> Summary:
     table = [("feature", *["was"] * bool(was), "x", "range")] if shown else []
     for index in shown[:_MOST_ROWS]:
         name, old = names[index], [_text(before[index]) if index in was else ""] if was else []
-        values = (str(name), *old, _value(result, name), str(result.ranges[name]))
+        values = (str(name), *old, _value(result, name), _range(result, name))
         table.append(tuple(_shortened(value) for value in values))
 
     notes = []
@@ -126,8 +127,18 @@ def _headline(result: "Result") -> str:
 def _value(result: "Result", name: Any) -> str:
     value, values = result.x[name], result.ranges[name]
     if isinstance(values, Interval) and isinstance(value, float) and not is_missing(value):
-        return values.show(value, digits=7)
+        return values.show(value, _X_DIGITS)
     return _text(value)
+
+
+def _range(result: "Result", name: Any) -> str:
+    """With more digits where fewer would seem to leave x outside."""
+    value, values = result.x[name], result.ranges[name]
+    if isinstance(values, Interval) and isinstance(value, float) and not is_missing(value):
+        low, high = float(values.show(values.low)), float(values.show(values.high))
+        if not low <= float(values.show(value, _X_DIGITS)) <= high:
+            return values.describe(_X_DIGITS)
+    return str(values)
 
 
 def _text(value: Any) -> str:

@@ -171,6 +171,20 @@ class Result:
         ranges = {name: asdict(r) for name, r in self.ranges.items()}
         return _plain({**fields, "x": self.x, "ranges": ranges, "stats": asdict(self.stats)})
 
+    def plot(self, ax: Any = None, *, features: Any = None, max_features: int = 20) -> Any:
+        """Draw each range against the spread of `data`, and return the matplotlib axes.
+
+        Parameters
+        ----------
+        ax : matplotlib axes, optional
+        features : list, optional
+            The features to draw. By default, the `max_features` with the narrowest ranges.
+        max_features : int, default=20
+        """
+        from treeopt.plotting.ranges import plot_ranges
+
+        return plot_ranges(self, ax, features, max_features)
+
     def __repr__(self) -> str:
         return report.as_text(self._summary)
 

@@ -5,6 +5,7 @@ at random. Unlike an isolation forest, they notice a combination of ordinary val
 occurs together, which is what an optimum usually is.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,47 +17,68 @@ from treeopt.errors import InputError
 from treeopt.problem.space import Space
 from treeopt.table import read_table
 
-LEAST_ROWS = 10
-
+_LEAST_ROWS = 10
 _FIT_SHARE = 0.75  # the other rows set the threshold, since fitted rows look too typical
-_FIT_ROWS = (1000, 4000)
+_FIT_ROWS = (1000, 3000)
+_HELD_OUT_ROWS = 10_000
+_GHOST_ROUNDS = 3
+_CLEARANCE = 1e-3  # of a feature's range
+_SPARE = 1e-9  # lets a row that is on the threshold pass
 _MOST_FEATURES = 64
-_BOOSTING = {"max_iter": 40, "learning_rate": 0.3, "max_leaf_nodes": 16, "max_bins": 32}
+_BOOSTING = {"max_iter": 60, "learning_rate": 0.3, "max_leaf_nodes": 16, "max_bins": 32}
 
 
 def fit_typicality(space: Space, data: Any, strictness: float) -> Fitted:
     """An ensemble that is below 0 outside the data's range, and on its least typical share."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
-
     table = read_table(data, space.features, name="near(data)", partial=True)
     if not table.present.any():
         raise InputError("The table given to near() has none of the problem's features.")
-    if table.n_rows < LEAST_ROWS:
-        raise InputError(f"near() needs at least {LEAST_ROWS} rows, not {table.n_rows}.")
+    if table.n_rows < _LEAST_ROWS:
+        raise InputError(f"near() needs at least {_LEAST_ROWS} rows, not {table.n_rows}.")
     known = space.with_table(table)
     low, high = known.extent
     varied = np.flatnonzero(np.isfinite(low) & (low < high))
-    chosen = np.sort(
-        varied[np.argsort(-_split_counts(space)[varied], kind="stable")][:_MOST_FEATURES]
-    )
+    by_use = varied[np.argsort(-_split_counts(space)[varied], kind="stable")]
+    chosen = np.sort(by_use[:_MOST_FEATURES]).astype(np.int32)
     parts, threshold, depth = [], 0.0, 1.0
     if len(chosen):
-        random = np.random.default_rng(0)
-        rows = known.observed(chosen)[random.permutation(table.n_rows)]
-        rows[np.isinf(rows)] = np.nan
-        fit_count = min(int(_FIT_SHARE * len(rows)), _FIT_ROWS[1])
-        real = np.resize(rows[:fit_count], (max(fit_count, _FIT_ROWS[0]), len(chosen)))
-        mixed = np.vstack((real, _ghosts(real, low[chosen], high[chosen], random)))
-        model = HistGradientBoostingClassifier(**_BOOSTING, early_stopping=False, random_state=0)
-        learned = adapters.read(model.fit(mixed, np.arange(len(mixed)) < len(real))).ensemble
-        scores = learned.scores(rows)[:, 0] - learned.base[0]
-        threshold = np.quantile(scores[fit_count:], strictness) if strictness else scores.min()
-        depth += trees.leaf_extent(learned.trees)[1].sum() - threshold
-        parts.append(learned.trees._replace(feature=chosen.astype(np.int32)[learned.trees.feature]))
+        learned, threshold = _learn(known.observed(chosen), low[chosen], high[chosen], strictness)
+        depth += trees.leaf_extent(learned)[1].sum() - threshold
+        parts.append(learned._replace(feature=chosen[learned.feature]))
     parts.append(_fences(np.flatnonzero(np.isfinite(low)), low, high, depth))
     forest = _on_labels(trees.join(parts), space.features)
-    base = np.array([1e-9 - threshold])
+    base = np.array([_SPARE - threshold])
     return adapters.read(Ensemble(tuple(space.features), forest, base, (Output(np.ones(1)),)))
+
+
+def _learn(
+    rows: np.ndarray, low: np.ndarray, high: np.ndarray, strictness: float
+) -> tuple[trees.Trees, float]:
+    """Trees whose sum is high on rows like these, and the sum that rules out `strictness`."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    random = np.random.default_rng(0)
+    rows = random.permutation(np.where(np.isinf(rows), np.nan, rows))
+    fit_count = min(int(_FIT_SHARE * len(rows)), _FIT_ROWS[1])
+    real = np.resize(rows[:fit_count], (max(fit_count, _FIT_ROWS[0]), len(low)))
+    mixed = np.vstack([real, *(_ghosts(real, low, high, random) for _ in range(_GHOST_ROUNDS))])
+    model = HistGradientBoostingClassifier(**_BOOSTING, early_stopping=False, random_state=0)
+    learned = adapters.read(model.fit(mixed, np.arange(len(mixed)) < len(real))).ensemble
+    learned = replace(learned, trees=_off_the_rows(learned.trees, real), base=np.zeros(1))
+    judged = rows[fit_count:][:_HELD_OUT_ROWS] if strictness else rows
+    return learned.trees, float(np.quantile(learned.scores(judged)[:, 0], strictness))
+
+
+def _off_the_rows(forest: trees.Trees, rows: np.ndarray) -> trees.Trees:
+    """Raise the thresholds a little: one that sits on 0 would let 1e-300 pass for nonzero."""
+    cut = forest.cut.copy()
+    for feature, column in enumerate(rows.T):
+        values = np.unique(column[~np.isnan(column)])
+        if len(values) > 1:
+            nodes = np.flatnonzero((forest.feature == feature) & (cut < values[-1]))
+            room = values[values.searchsorted(cut[nodes], "right")] - cut[nodes]
+            cut[nodes] += np.minimum(room / 2, _CLEARANCE * np.ptp(values))
+    return forest._replace(cut=cut)
 
 
 def _split_counts(space: Space) -> np.ndarray:

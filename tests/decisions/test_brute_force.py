@@ -22,6 +22,7 @@ OBJECTIVES = {
     "changes": lambda v: v.changes,
     "revenue": lambda v: v.a * v.demand,
     "margin": lambda v: (v.a - 2.2) * (v.xgb + 0.3) - 1,
+    "markets": lambda v: v.b * (3 * v.sk - v.xgb_early),
     "bundle": lambda v: (v.a - 0.5 * v.b + v.ash) * v.binary,
 }
 LIMITS = {

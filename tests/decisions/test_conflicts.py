@@ -37,6 +37,13 @@ def test_integers_take_part():
     assert error.best is None
 
 
+def test_an_even_sum_cannot_be_odd_however_many_integers_it_has():
+    total = sum(2 * (k + 1) * f(k) for k in range(40))
+    options = {"bounds": dict.fromkeys(range(40), range(20)), "solver": treeopt.Search(100)}
+    with pytest.raises(treeopt.InfeasibleError):
+        treeopt.optimize(f(0), constraints=[total == 5001], **options)
+
+
 def test_a_bound_wider_than_the_data_is_named_rather_than_the_data():
     error = conflict(bounds={"a": (5, 6)}, constraints=[f("a") + f("b") <= 4])
     assert (error.conflict, error.best) == (("bounds['a'] = (5, 6)", "a + b <= 4"), 5)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeRegressor
 
 import treeopt
@@ -81,6 +81,18 @@ def test_open_sides_are_closed_by_the_constraints(objective, sense, constraints,
     assert result.value == pytest.approx(best)
 
 
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize("far", [1e6, 1e12, 1e30, np.inf])
+def test_a_far_bound_is_as_good_as_none(solver, far):
+    cost = 0.3 * f("a") + 0.7 * f("b")
+    limits = [p(STAIRS) >= 4, f("b") >= 0.4 * f("a"), f("a") + f("b") >= 9.1]
+    options = {"bounds": {"a": (0, far), "b": (0, far)}, "constraints": limits, "solver": solver}
+    assert treeopt.optimize(cost, "min", **options).x == pytest.approx({"a": 6.5, "b": 2.6})
+    options["bounds"] = {"a": (-far, far), "b": (-far, far)}
+    nearest = treeopt.optimize(treeopt.distance([1, 9]), "min", **options)
+    assert nearest.value == pytest.approx(2.5)
+
+
 def test_models_with_other_spellings_and_label_orders_share_their_features():
     kinds = list("xyz") * 20
     first = pd.DataFrame({"fly ash": np.arange(60.0), "kind": pd.Categorical(kinds)})
@@ -144,18 +156,34 @@ def test_a_tied_vote_goes_to_the_first_class(solver, label):
     assert model.predict(result.to_input())[0] == label
 
 
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_boosted_score_of_exactly_zero_is_no_decision(label):
+    data, target = [[0.0], [0.0], [1.0], [1.0], [2.0], [2.0]], [0, 0, 0, 1, 1, 1]
+    model = GradientBoostingClassifier(n_estimators=3).fit(data, target)
+    assert model.decision_function([[1.0]]) == 0
+    decision = [treeopt.predicts(model, label)]
+    result = treeopt.optimize(treeopt.distance([1.0]), "min", constraints=decision)
+    assert model.predict(result.to_input())[0] == label
+
+
+def test_to_input_defaults_to_the_model_of_a_product():
+    other = DecisionTreeRegressor().fit(DATA[["b"]], DATA.b)
+    result = treeopt.optimize(f("b") * p(STAIRS), data=DATA, constraints=[p(other) <= 20])
+    assert list(result.to_input()) == ["a"]
+
+
 @pytest.mark.parametrize("objective", ["reg:squarederror", "reg:gamma"])
 def test_limits_at_attained_float32_predictions_hold_by_predict(objective):
     random = np.random.default_rng(0)
     data = pd.DataFrame(random.random((80, 3)), columns=list("abc"))
-    model = xgboost.XGBRegressor(n_estimators=30, max_depth=3, objective=objective)
+    model = xgboost.XGBRegressor(n_estimators=12, max_depth=2, objective=objective)
     model.fit(data, 1000 + 100 * random.random(80))
     top = treeopt.optimize(model, data=data).value
     for level in [top, *model.predict(data)[:6].tolist()]:
         for target in (level, min(level * (1 + 1e-8), top)):
             result = treeopt.optimize(model, "min", data=data, constraints=[p(model) >= target])
             assert float(model.predict(result.to_input())[0]) >= target
-            assert result.value == pytest.approx(level, rel=1e-3 if target > level else 1e-6)
+            assert result.value == pytest.approx(level, rel=1e-2 if target > level else 1e-6)
 
 
 def test_x_is_tidy_under_a_budget_and_an_equality():

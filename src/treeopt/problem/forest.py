@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel
+from treeopt.jit import lean_kernel
 from treeopt.problem.structure import Cells, Forest, Points, Problem, Splits
 
 _DEPTH_FIRST = np.empty(0, np.int32)  # stands for "the left child of n is n + 1"
@@ -120,7 +120,7 @@ def _walk_all(problem: Problem, cell: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return scores, sides
 
 
-@kernel
+@lean_kernel
 def _walk(
     root: np.ndarray,
     right: np.ndarray,
@@ -153,7 +153,7 @@ def _walk(
             scores[point, score[tree]] += value[node]
 
 
-@kernel
+@lean_kernel
 def _reach(
     root: np.ndarray,
     left: np.ndarray,

@@ -135,7 +135,9 @@ def read_space(
             terms += [*constraint.left.terms, *constraint.right.terms]
         elif isinstance(constraint, Decision):
             terms.append(constraint.prediction)
-    terms += [p for t in terms if isinstance(t, Product) for p in (t.prediction, t.factor)]
+    terms = [
+        p for t in terms for p in ((t.prediction, t.factor) if isinstance(t, Product) else [t])
+    ]
     models = {id(term.model): term.model for term in terms if isinstance(term, Prediction)}
     mentioned = [term.name for term in terms if isinstance(term, Input | Member)]
     declared = [*limits.bounds, *limits.fixed]
@@ -152,6 +154,7 @@ class Resolver:
         self.pins: list[tuple[int, float]] = []  # fixed copies of features; they follow the space's
         self._sources: dict[Any, Source] = {}
         self._parts: dict[Term, Part] = {}
+        self._requirements: dict[Constraint, list[Requirement]] = {}
 
     def formula(self, expression: Expression) -> Formula:
         parts: dict[Part, float] = {}
@@ -161,6 +164,11 @@ class Resolver:
         return Formula({part: c for part, c in parts.items() if c}, expression.constant)
 
     def requirements(self, constraint: Constraint) -> list[Requirement]:
+        if constraint not in self._requirements:
+            self._requirements[constraint] = self._require(constraint)
+        return self._requirements[constraint]
+
+    def _require(self, constraint: Constraint) -> list[Requirement]:
         if isinstance(constraint, Near):
             return [Requirement(constraint, self._nearness(constraint.nearness))]
         if isinstance(constraint, Decision):
@@ -229,12 +237,13 @@ class Resolver:
                 "Write a limit on treeopt.prediction(model) instead."
             )
         own = self._part(term)
+        # A tie goes to the first class, except that boosters disagree on a score of exactly 0.
+        is_boosted_pair = len(ensemble.decision) == 2 and own.gauge.link is not None
+        leads = [Readout(own.source, own.output, k) for k in range(len(ensemble.decision))]
         return [
-            Requirement(
-                decision, Formula({Readout(own.source, own.output, k): 1.0}), k < own.output
-            )
-            for k in range(len(ensemble.decision))
-            if k != own.output
+            Requirement(decision, Formula({lead: 1.0}), is_boosted_pair or rival < own.output)
+            for rival, lead in enumerate(leads)
+            if rival != own.output
         ]
 
     def _nearness(self, nearness: Nearness) -> Formula:

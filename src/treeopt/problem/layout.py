@@ -12,6 +12,7 @@ from treeopt.problem.domain import Domain, Limits, build_domain
 from treeopt.problem.forest import Nodes, gather, has_inputs, reach, restrict
 from treeopt.problem.formulas import Departure, Formula, Readout, Resolver, Test
 from treeopt.problem.source import Source
+from treeopt.problem.spans import FAR
 from treeopt.problem.structure import Forest, Problem
 
 MAX_NODES = 50_000_000
@@ -161,8 +162,8 @@ def _term_cuts(parts: Sequence[object], domain: Domain) -> list[Cuts]:
         elif isinstance(part, Departure):
             cuts.append(Cuts.around(part.features, part.origin, part.origin))
     if coordinates := [part for part in parts if isinstance(part, int)]:
-        # A sloped cell needs one finite end to derive the other from.
-        unbounded = domain.feature[(domain.low == -np.inf) & (domain.high == np.inf)]
+        # A sloped cell needs one near end to derive the other from.
+        unbounded = domain.feature[(domain.low <= -FAR) & (domain.high >= FAR)]
         unbounded = np.intersect1d(unbounded, coordinates)
         cuts.append(Cuts(unbounded, np.zeros(len(unbounded))))
     return cuts

@@ -22,32 +22,39 @@ _LEAST_LOG = -745.0  # exp() of anything less is 0
 
 
 class Dial:
-    """`coefficient * readout + constant` as a never-falling function of one *level*.
+    """A formula of one readout, or of several without links, as a rising function of a *level*.
 
     The level is what a row can hold: a signed sum of scores, or a signed log of a softmax.
     """
 
     def __init__(self, layout: Layout, formula: Formula) -> None:
-        ((self.readout, self._coefficient),) = formula.readouts.items()
         self.formula, self._layout = formula, layout
+        readouts = formula.readouts
+        self.readout = first = next(iter(readouts))
+        self._coefficient = readouts[first]
         self._sign = math.copysign(1.0, self._coefficient)
-        source, gauge = self.readout.source, self.readout.gauge
+        self._link = first.gauge.link
         self.softmax: Softmax | None = None
-        if gauge.softmax is None:
-            self._link = gauge.link
-            self.weights = self._sign * layout.score_weights(source, gauge.weights)
-            self.rounding = source.fitted.rounding * float(np.abs(gauge.weights).sum())
-        else:
-            units = np.eye(len(source.fitted.ensemble.base))
-            classes = [layout.score_weights(source, unit).argmax() for unit in units]
-            self._link = np.exp
-            self.weights = np.zeros(len(layout.forest.base))
-            self.softmax = Softmax(0, self._sign, np.array(classes, np.int32), gauge.softmax)
-            self.rounding = 2 * source.fitted.rounding
+        self.weights, self.rounding = np.zeros(len(layout.forest.base)), 0.0
+        if (chosen := first.gauge.softmax) is not None:
+            units = np.eye(len(first.source.fitted.ensemble.base))
+            classes = [layout.score_weights(first.source, unit).argmax() for unit in units]
+            self._link, self.rounding = np.exp, 2 * first.source.fitted.rounding
+            self.softmax = Softmax(0, self._sign, np.array(classes, np.int32), chosen)
+            return
+        for readout, coefficient in readouts.items():
+            share, weights = coefficient / abs(self._coefficient), readout.gauge.weights
+            self.weights += share * layout.score_weights(readout.source, weights)
+            self.rounding += readout.source.fitted.rounding * float(np.abs(share * weights).sum())
 
     @property
     def is_linear(self) -> bool:
         return self._link is None
+
+    @property
+    def slack(self) -> float:
+        """How far the models' rounding can move a linear dial's value."""
+        return abs(self._coefficient) * self.rounding
 
     @cached_property
     def span(self) -> tuple[float, float]:
@@ -113,10 +120,6 @@ def state_goal(layout: Layout, formula: Formula, sign: float) -> Goal:
         factor, other, shift = _factorise(signed)
         if len(other.parts) > 1:
             _check_linear(other)
-            raise InputError(
-                "A product with a sum of predictions cannot be solved exactly. "
-                "Fit one model to that sum, and multiply by its prediction."
-            )
         return Goal(formula, sign, factor, Dial(layout, other), shift)
     if _is_one_readout(formula):
         return Goal(formula, sign, Formula({}), Dial(layout, signed))
@@ -149,10 +152,9 @@ def build_rows(layout: Layout, goal: Goal, requirements: Sequence[Requirement]) 
             )
         if not _is_one_readout(formula):
             _check_linear(formula)
-            _write_linear(layout, rows, row, formula)
-            for readout, coefficient in formula.readouts.items():
-                rounding = Dial(layout, Formula({readout: 1.0})).rounding
-                rows.constant[row] += abs(coefficient) * rounding
+            _write_linear(layout, rows, row, _on_lattice(layout, formula))
+            if formula.readouts:
+                rows.constant[row] += Dial(layout, formula).slack
             continue
         dial = Dial(layout, formula)
         if strict:
@@ -180,6 +182,18 @@ def _loosened(dial: Dial, level: float, formula: Formula) -> float:
     if level == math.inf and dial(high + rounding) >= -LINK_ROUNDING * abs(formula.constant):
         level = high  # the model's own rounding may just carry its best leaves to the limit
     return level - rounding
+
+
+def _on_lattice(layout: Layout, formula: Formula) -> Formula:
+    """Whole multiples of whole numbers add up to a multiple of their divisor: round the limit."""
+    for part, coefficient in formula.parts.items():
+        if not (isinstance(part, int) and layout.kinds.integer[part] and coefficient.is_integer()):
+            return formula
+    divisor = math.gcd(*map(int, formula.parts.values())) or 1
+    steps = formula.constant / divisor
+    return formula._replace(
+        constant=float(divisor * math.floor(steps + _SUM_ROUNDING * abs(steps)))
+    )
 
 
 def _is_one_readout(formula: Formula) -> bool:

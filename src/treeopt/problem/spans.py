@@ -9,6 +9,8 @@ from treeopt.errors import InputError
 from treeopt.problem.cells import cell_features
 from treeopt.problem.structure import Forest, Problem
 
+FAR = 1e3  # an end this many times the size of its cell's other end
+
 _ROUNDS = 50
 _SPARE = 1e-9  # keeps a derived end clear of the rounding in its derivation
 
@@ -40,34 +42,39 @@ def row_top(problem: Problem, row: int, sign: float = 1.0) -> float:
 def close_ends(problem: Problem, names: Sequence[Any], is_factor: bool = False) -> Problem:
     """Give every sloped cell finite ends that lose no optimum, or name a feature to bound.
 
-    If row 0 `is_factor` of a product, then either of its directions may be the better one.
+    Ends that are finite but far, such as 1e9 for "no limit", are drawn in too: they would swamp
+    a solver's tolerances. If row 0 `is_factor` of a product, either of its directions may be best.
     """
     cells, slope = problem.cells, problem.rows.slope
-    unbounded = np.flatnonzero(np.isinf(cells.low) | np.isinf(cells.high))
-    unbounded = unbounded[slope[:, unbounded].any(axis=0)]
-    if not len(unbounded):
+    if not slope.any():
+        return problem
+    low, high = np.abs(cells.low), np.abs(cells.high)
+    is_far = np.maximum(low, high) >= FAR * np.maximum(np.minimum(low, high), 1.0)
+    loose = np.flatnonzero(is_far)
+    loose = loose[slope[:, loose].any(axis=0)]
+    if not len(loose):
         return problem
     cells = cells._replace(low=cells.low.copy(), high=cells.high.copy())
-    problem, features = problem._replace(cells=cells), cell_features(cells)
-    sides = ((1.0, cells.high, cells.low), (-1.0, cells.low, cells.high))
+    problem, feature = problem._replace(cells=cells), cell_features(cells)[loose]
     for _ in range(_ROUNDS):
-        open_before = np.isinf(cells.low[unbounded]).sum() + np.isinf(cells.high[unbounded]).sum()
-        for direction, far, close in sides:
-            cell = unbounded[np.isinf(far[unbounded])]
-            if len(cell):
-                limit = _useful_reach(problem, cell, features[cell], direction, is_factor)
-                limit = np.where(problem.allowed[cell], limit, -np.inf)
-                limit = np.where(cells.integer[features[cell]], np.ceil(limit), limit)
-                far[cell] = direction * np.maximum(limit, direction * close[cell])
-        is_open = np.isinf([cells.high[unbounded], cells.low[unbounded]])
-        if is_open.sum() in (0, open_before):
+        widths = cells.high[loose] - cells.low[loose]
+        for direction, far, close in ((1.0, cells.high, cells.low), (-1.0, cells.low, cells.high)):
+            limit = _useful_reach(problem, loose, feature, direction, is_factor)
+            limit = np.where(cells.integer[feature], np.ceil(limit), limit)
+            # A cell that is ruled out, or of no use, shrinks to its end that is not far.
+            limit = np.where(problem.allowed[loose], limit, -np.inf)
+            limit = np.maximum(limit, direction * close[loose])
+            is_outer = direction * far[loose] > np.abs(close[loose])
+            far[loose[is_outer]] = direction * np.minimum(limit, direction * far[loose])[is_outer]
+        if not (cells.high[loose] - cells.low[loose] < widths / 2).any():
             break
+    is_open = np.isinf([cells.high[loose], cells.low[loose]])
     if not is_open.any():
         return problem
-    gain = slope[0, unbounded] * [[1.0], [-1.0]]
+    gain = slope[0, loose] * [[1.0], [-1.0]]
     is_cause = is_open & ((gain != 0) if is_factor else (gain > 0))
     side, position = np.argwhere(is_cause if is_cause.any() else is_open)[0]
-    name = names[features[unbounded[position]]]
+    name = names[feature[position]]
     fault = "The objective looks unbounded" if is_cause.any() else "The constraints need bounds"
     raise InputError(
         f"{fault}: no bound or single constraint limits {name!r} from "
