@@ -35,10 +35,12 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
 
 
 def _fingerprint(function: Callable[..., Any]) -> int:
-    """Numba watches only a kernel's own file; this also covers those that the file imports from."""
-    sources = {getattr(value, "__module__", None) for value in function.__globals__.values()}
-    ours = sorted(name for name in {function.__module__, *sources} if _is_ours(name))
-    return zlib.crc32(b"".join(map(_read_source, ours)))
+    """Numba watches only a kernel's own file; this also covers those that it imports from."""
+    modules = [function.__module__]
+    for module in modules:
+        sources = {getattr(value, "__module__", None) for value in vars(sys.modules[module]).values()}
+        modules += sorted(name for name in sources if _is_ours(name) and name not in modules)
+    return zlib.crc32(b"".join(map(_read_source, modules)))
 
 
 def _is_ours(module: object) -> TypeGuard[str]:
