@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from treeopt.errors import SolverError as SolverError
     from treeopt.errors import TreeoptError as TreeoptError
     from treeopt.errors import UnsupportedModelError as UnsupportedModelError
+    from treeopt.explore.alternatives import Alternatives as Alternatives
+    from treeopt.explore.alternatives import alternatives as alternatives
+    from treeopt.explore.many import optimize_many as optimize_many
+    from treeopt.explore.pareto import Front as Front
+    from treeopt.explore.pareto import pareto as pareto
+    from treeopt.explore.profile import Profile as Profile
+    from treeopt.explore.profile import profile as profile
+    from treeopt.explore.sizes import SizeStudy as SizeStudy
+    from treeopt.explore.sizes import size_study as size_study
     from treeopt.expressions import Constraint as Constraint
     from treeopt.expressions import Expression as Expression
     from treeopt.expressions import changes as changes
@@ -35,10 +44,12 @@ __version__ = "0.1.0"
 
 # Each name loads on first use, so that `import treeopt` pulls in no heavy library.
 _MODULES = {
+    "Alternatives": "explore.alternatives",
     "Categories": "ranges",
     "Constraint": "expressions",
     "Ensemble": "ensemble",
     "Expression": "expressions",
+    "Front": "explore.pareto",
     "Gurobi": "solvers",
     "InfeasibleError": "errors",
     "InputError": "errors",
@@ -46,21 +57,28 @@ _MODULES = {
     "Interval": "ranges",
     "NoSolutionError": "errors",
     "OptimalTreeClassifier": "optimal_tree.classifier",
+    "Profile": "explore.profile",
     "Result": "result",
     "SCIP": "solvers",
     "Search": "search",
+    "SizeStudy": "explore.sizes",
     "SolverError": "errors",
     "TreeoptError": "errors",
     "UnsupportedModelError": "errors",
-    "embed": "formulation.embedding",
-    "formulate": "formulation.export",
+    "alternatives": "explore.alternatives",
     "changes": "expressions",
     "distance": "expressions",
+    "embed": "formulation.embedding",
     "feature": "expressions",
+    "formulate": "formulation.export",
     "near": "expressions",
     "optimize": "optimization",
+    "optimize_many": "explore.many",
+    "pareto": "explore.pareto",
     "prediction": "expressions",
     "predicts": "expressions",
+    "profile": "explore.profile",
+    "size_study": "explore.sizes",
 }
 __all__ = list(_MODULES)
 

@@ -1,0 +1,1 @@
+"""Many related solves of one problem: alternatives, contexts, profiles, fronts and sizes."""

@@ -1,0 +1,186 @@
+"""The best value in each cell of one feature, proved for many cells by one solve.
+
+Local search finds a good point for every cell. One more tree then takes each cell's best value
+off the objective, and a solve shows that nothing is above zero, or finds a point that is.
+Neighbouring cells differ in few leaves, so that proof costs little more than one cell's.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from treeopt.explore.series import Series
+from treeopt.problem.forest import evaluate, restrict
+from treeopt.problem.rows import Goal
+from treeopt.problem.spans import row_top
+from treeopt.problem.structure import Forest, Points, Problem, Splits
+from treeopt.search.climb import Terrain, climb
+from treeopt.solving import Status
+
+_BLOCK = 64  # cells proved together; a better point wastes the work done on its block
+_TIE = 1e-11  # of the objective's span
+_FIRST_KICKS, _KICKS_PER_NODE = 50, 2
+_KICKED_SHARE, _MOST_KICKED = 0.4, 12
+_PASSES = 5
+
+
+class Envelope:
+    """For each of `cells`, the best point so far, with its value and bound in row 0's units.
+
+    The feature must have no slope, and row 0 no softmax.
+    """
+
+    def __init__(self, problem: Problem, goal: Goal, feature: int, cells: np.ndarray) -> None:
+        self._problem, self._goal, self._feature, self._cells = problem, goal, feature, cells
+        low, high = -row_top(problem, 0, -1.0), row_top(problem, 0)
+        self._tie = _TIE * (high - low) + 1e-14 * max(abs(low), abs(high)) or _TIE
+        self._floor = low - 1e-3 * (high - low) - 1e3 * self._tie
+        shape = len(cells), len(problem.cells.integer)
+        self.points = Points(np.zeros(shape, np.int32), np.zeros(shape))
+        self.value, self.bound = np.full(len(cells), -np.inf), np.full(len(cells), high)
+        self.status: list[Status | None] = [None] * len(cells)
+        self._is_new = np.zeros(len(cells), bool)  # not yet climbed from
+
+        rows, start, others = problem.rows, problem.cells.start, problem.allowed.copy()
+        others[cells] = False
+        has_terms = np.logical_or.reduceat(rows.slope.any(0) | rows.offset.any(0), start[:-1])
+        slack = np.append(self._tie, np.zeros(len(rows.constant) - 1))
+        self._terrain = Terrain(*problem[:4], has_terms, *rows[:4], slack)._replace(allowed=others)
+        self._choices = np.flatnonzero(others)
+        self._first_choice = self._choices.searchsorted(start)
+        self._movable = np.flatnonzero(np.diff(self._first_choice) > 1)
+        self._random = np.random.default_rng(0)
+
+    def prove(self, series: Series) -> None:
+        count = len(self._cells)
+        for block in np.array_split(np.arange(count), math.ceil(count / _BLOCK)):
+            while self.status[block[0]] is None:
+                if series.is_stopped and np.isfinite(self.value).any():
+                    return
+                series.show(block[0] / count, f"{block[0]:,} of {count:,} cells")
+                self._challenge(series, block)
+                if series.is_stopped:
+                    return
+
+    def _challenge(self, series: Series, block: np.ndarray) -> None:
+        """Close a block of cells, or improve on one of them."""
+        problem, cells, targets = self._problem, self._cells[block], self._targets(series, block)
+        allowed = self._terrain.allowed.copy()
+        allowed[cells] = True
+        handicapped = _less(restrict(problem, allowed), self._feature, cells, targets)
+        run = replace(series.next_run(self._tie), absolute_gap=math.inf)  # any such point will do
+        outcome = series.solver.solve(handicapped, run)
+        self.bound[block] = np.minimum(self.bound[block], targets + max(outcome.bound, 0.0))
+        is_first, before = not np.isfinite(self.value).any(), self.value[block]
+        if outcome.point is not None:
+            self._spread(outcome.point, is_feasible=True)
+        status = outcome.status
+        if status in (Status.OPTIMAL, Status.GAP_LIMIT) and (self.value[block] > before).any():
+            kicks = _FIRST_KICKS if is_first else _KICKS_PER_NODE * outcome.nodes
+            return self._improve(series, block, kicks)
+        if status not in (Status.OPTIMAL, Status.GAP_LIMIT, Status.INFEASIBLE):
+            series.note(status)
+        for position, target in zip(block.tolist(), targets.tolist(), strict=True):
+            if status not in (Status.OPTIMAL, Status.GAP_LIMIT, Status.INFEASIBLE):
+                self.status[position] = status
+            elif self.value[position] == -np.inf:
+                self.status[position] = Status.INFEASIBLE
+            else:
+                is_proved = target <= self.value[position]
+                self.status[position] = Status.OPTIMAL if is_proved else Status.GAP_LIMIT
+
+    def _targets(self, series: Series, block: np.ndarray) -> np.ndarray:
+        """What a point must beat in each cell, given the user's gap."""
+        run, dial, levels = series.run, self._goal.dial, self.value[block]
+        if run.gap or run.absolute_gap:
+            is_found = np.isfinite(levels)
+            values = levels[is_found] if dial is None else dial.values(levels[is_found])
+            values = values + np.maximum(run.absolute_gap, run.gap * np.abs(values))
+            wanted = values if dial is None else [dial.least_level(value) for value in values]
+            levels[is_found] = np.maximum(
+                np.minimum(wanted, self.bound[block][is_found]), levels[is_found]
+            )
+        return np.maximum(levels, self._floor)
+
+    def _improve(self, series: Series, block: np.ndarray, kicks: int) -> None:
+        """Climb from every new point, and from some of the block's after a random kick."""
+        if self._problem.rows.softmax or not len(self._movable):
+            return
+        share = min(_KICKED_SHARE, _MOST_KICKED / len(self._movable))
+        found = block[np.isfinite(self.value[block])]
+        while not series.is_stopped:
+            if self._is_new.any():
+                position, kicked = self._is_new.argmax(), self._movable[:0]
+                self._is_new[position] = False
+                if position and self.value[position] == self.value[position - 1]:
+                    continue
+            elif kicks:
+                position, kicks = found[self._random.integers(len(found))], kicks - 1
+                kicked = self._movable[self._random.random(len(self._movable)) < share]
+            else:
+                return
+            self._climb(position, kicked)
+
+    def _climb(self, position: int, kicked: np.ndarray) -> None:
+        problem, rows = self._problem, self._problem.rows
+        cell, x = self.points.cell[position].copy(), self.points.x[position].copy()
+        if len(kicked):
+            first, end = self._first_choice[kicked], self._first_choice[kicked + 1]
+            steps = self._random.random(len(kicked)) * (end - first)
+            cell[kicked] = self._choices[first + steps.astype(np.intp)]
+            x = self._within(cell, x)
+        scores = np.empty(len(problem.forest.base))
+        constant = rows.constant + rows.weights @ problem.forest.base
+        climb(self._terrain._replace(constant=constant), cell, x, _PASSES, scores)
+        level = constant[0] + rows.weights[0] @ scores + (rows.slope[0, cell] @ x)
+        if level + rows.offset[0, cell].sum() > self.value[position] + self._tie:
+            self._spread(Points(cell, x))
+
+    def _spread(self, point: Points, is_feasible: bool = False) -> None:
+        """Try a point in every cell of the feature. A solver's is feasible in its own."""
+        cell = np.tile(point.cell, (len(self._cells), 1))
+        x = np.broadcast_to(self._within(point.cell, point.x), cell.shape)
+        cell[:, self._feature] = self._cells
+        rows = evaluate(self._problem, Points(cell, x))
+        own = rows[self._cells.searchsorted(point.cell[self._feature])]
+        least = np.minimum(own, 0.0) if is_feasible else np.zeros(len(own))
+        is_better = (rows >= least)[:, 1:].all(axis=1) & (rows[:, 0] > self.value + self._tie / 2)
+        self.points.cell[is_better], self.points.x[is_better] = cell[is_better], x[is_better]
+        self.value[is_better] = rows[is_better, 0]
+        self._is_new |= is_better
+
+    def _within(self, cell: np.ndarray, x: np.ndarray) -> np.ndarray:
+        cells = self._problem.cells
+        x = np.minimum(np.maximum(x, cells.low[cell]), cells.high[cell])
+        return np.where(np.isfinite(x), x, 0.0)
+
+
+def _less(problem: Problem, feature: int, cells: np.ndarray, amounts: np.ndarray) -> Problem:
+    """The problem with an amount taken off row 0 in each of the feature's allowed cells.
+
+    A tree does this rather than offsets, since a bare sum of trees is the quickest to solve.
+    """
+    forest, splits, rows = problem.forest, problem.splits, problem.rows
+    steps = np.flatnonzero(amounts[1:] != amounts[:-1]) + 1
+    count, ranks = len(steps), np.arange(len(steps))
+    if count:
+        # Each split has one stretch of cells as its left leaf, and the next split to its right.
+        right, split = np.full((2, 2 * count + 1), -1)
+        right[:-1:2], split[:-1:2] = len(forest.right) + 2 * ranks + 2, len(splits.feature) + ranks
+        value = np.zeros(2 * count + 1)
+        value[np.append(2 * ranks + 1, -1)] = amounts[0] - amounts[np.append(0, steps)]
+        tree = [forest.root[-1] + len(value)], right, split, value, [len(forest.base)], [0.0]
+        first = np.full(count, problem.cells.start[feature])
+        added = np.full(count, feature), splits.start[-1] + 1 + ranks, first, cells[steps]
+        forest, splits = (
+            Forest(*map(_extended, forest, tree)),
+            Splits(*map(_extended, splits, added)),
+        )
+        rows = rows._replace(weights=np.hstack((rows.weights, np.eye(len(rows.weights), 1))))
+    rows = rows._replace(constant=np.append(rows.constant[0] - amounts[0], rows.constant[1:]))
+    return problem._replace(forest=forest, splits=splits, rows=rows)
+
+
+def _extended(array: np.ndarray, more: object) -> np.ndarray:
+    return np.concatenate((array, np.asarray(more, array.dtype)))

@@ -1,0 +1,121 @@
+"""What the functions that solve many times share: options, one clock and one progress bar."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NoReturn, TypedDict
+
+from treeopt.errors import InputError, Interrupted
+from treeopt.optimization import choose_solver, conclude, start_run
+from treeopt.progress import Progress
+from treeopt.result import Result
+from treeopt.solving import Run, Solver, Status
+from treeopt.task import Answer, Task
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `optimize`."""
+
+    data: Any
+    bounds: Mapping[Any, Any] | None
+    fixed: Mapping[Any, Any] | None
+    integer: Iterable[Any]
+    allow_missing: Iterable[Any]
+    output: Hashable | None
+    constraints: Any
+    solver: Any
+    time_limit: float | None
+    gap: float
+    absolute_gap: float
+    threads: int | None
+    progress: bool | None
+
+
+_RUN_OPTIONS = ("time_limit", "gap", "absolute_gap", "threads", "progress")
+
+
+class Series:
+    """The solves of one call. `status` is optimal until a limit cuts one of them short."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.arguments = dict(options)  # what is left in it describes the problem
+        for name in self.arguments.keys() - Options.__annotations__.keys():
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"Unknown option {name!r}. The options of optimize are {known}.")
+        limits = {name: self.arguments.pop(name) for name in _RUN_OPTIONS if name in options}
+        self.run = start_run(**limits)
+        self.solver: Solver = choose_solver(self.arguments.pop("solver", "auto"))
+        self.status = Status.OPTIMAL
+        self._shown = 0.0, ""
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether no further solve should begin."""
+        if self.status != Status.INTERRUPTED and self.run.clock.expired:
+            self.status = Status.TIME_LIMIT
+        return self.status in (Status.TIME_LIMIT, Status.INTERRUPTED)
+
+    def show(self, fraction: float, text: str) -> None:
+        self._shown = fraction, text
+        self.run.progress.update(fraction, text)
+
+    def next_run(self, cutoff: float = -math.inf) -> Run:
+        """The limits for one solve, which keeps the series' bar alive while it works."""
+        return replace(self.run, cutoff=cutoff, progress=_Step(self.run.progress, *self._shown))
+
+    def solve(self, task: Task, cutoff: float = -math.inf) -> Answer:
+        answer = task.solve(self.solver, self.next_run(cutoff))
+        self.note(answer.status)
+        return answer
+
+    def note(self, status: Status) -> None:
+        if status not in (Status.OPTIMAL, Status.INFEASIBLE) and self.status != Status.INTERRUPTED:
+            self.status = status
+
+    def result(self, task: Task, answer: Answer, began: float) -> Result:
+        """The result of a solve that `began` at that time, or the error for having none."""
+        if answer.point is None:
+            self.fail(task, answer.status)
+        return Result(task, answer, self.solver.name, {"solve": self.run.clock.elapsed - began})
+
+    def fail(self, task: Task, status: Status) -> NoReturn:
+        """Raise the error that `optimize` has for a task with no answer."""
+        conclude(task, Answer(status, math.nan, math.nan), self.solver, self.next_run(), {})
+        raise AssertionError
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Show progress, and turn Ctrl-C into a status, so that finished work can be gathered."""
+        try:
+            with self.run.progress:
+                yield
+        except KeyboardInterrupt:
+            self.status = Status.INTERRUPTED
+
+    def finish(self, gathered: Any) -> Any:
+        if self.status == Status.INTERRUPTED:
+            raise Interrupted(gathered)
+        return gathered
+
+
+class _Step(Progress):
+    """Shows one solve's news on the bar of the whole series."""
+
+    def __init__(self, whole: Progress, fraction: float, text: str) -> None:
+        super().__init__(False)
+        self._whole, self._fraction, self._text = whole, fraction, text
+
+    @property
+    def due(self) -> bool:
+        return self._whole.due
+
+    def update(self, fraction: float, text: str) -> None:
+        self._whole.update(self._fraction, f"{self._text}; this solve {fraction:.0%}")
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,189 @@
+"""How large a model should be: its accuracy against the time to optimize it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+
+import numpy as np
+import pandas as pd
+
+from treeopt.clock import Clock
+from treeopt.ensemble import Ensemble
+from treeopt.errors import InputError
+from treeopt.explore.series import Options, Series, as_count
+from treeopt.expressions import as_names
+from treeopt.optimization import as_limit, choose_solver
+from treeopt.result import Result
+from treeopt.solving import Solver, Status, relative_gap
+from treeopt.table import Table
+from treeopt.task import prepare
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OF_MODEL = ("model", "n_trees", "leaves", "score")
+_OF_SOLVE = ("solver", "value", "bound", "gap", "status", "seconds")
+_SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # of a model's trees, unless the user gives sizes
+
+
+class SizeStudy(pd.DataFrame):
+    """A DataFrame with a row for each model, size and solver.
+
+    Its columns are ``model``, ``n_trees``, ``leaves``, the test ``score``, ``solver``, the
+    optimum as ``value``, ``bound``, ``gap``, ``status`` and ``seconds``. A saved one comes back
+    with ``SizeStudy(pandas.read_csv(path))``.
+
+    Attributes
+    ----------
+    results : list
+        Each row's `Result`, or None where it has none.
+    """
+
+    _metadata: ClassVar[list[str]] = ["results"]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The same rows as a plain DataFrame."""
+        return pd.DataFrame(self, copy=True)
+
+    def smallest(self, tolerance: float = 0.01) -> pd.Series:
+        """The row of the model with the fewest leaves whose score is this close to the best.
+
+        With several solvers, it is the row of the quickest that proved the optimum.
+        """
+        good = self[self["score"] >= self["score"].max() - as_limit(tolerance, "tolerance")]
+        if good.empty:
+            raise InputError("The study has no scores to choose by.")
+        keys = good["seconds"], good["status"] != "optimal", -good["score"], good["leaves"]
+        return good.iloc[np.lexsort(keys)[0]]
+
+    def plot(self, ax: "Axes | None" = None, *, tolerance: float = 0.01) -> "Axes":
+        """Draw score against solve time, and mark the `smallest` model within the tolerance."""
+        from treeopt.plotting.sizes import plot_sizes
+
+        return plot_sizes(self, ax, tolerance)
+
+
+def size_study(
+    models: Any,
+    X_test: Any,
+    y_test: Any,
+    sense: str = "max",
+    *,
+    n_trees: Iterable[int] | None = None,
+    solvers: Any = None,
+    scoring: Callable[[Any, Any], float] | None = None,
+    time_limit_each: float | None = None,
+    **options: Unpack[Options],
+) -> SizeStudy:
+    """Cut models to several sizes, and measure each one's test score and time to optimize.
+
+    Parameters
+    ----------
+    models : dict, list or one fitted model
+        ``{name: model}``, each fitted at its largest size: one for each depth, say.
+    X_test, y_test
+        Rows that the models were not fitted on, and their targets.
+    sense : {"max", "min"}, default="max"
+    n_trees : list of int, optional
+        The sizes, as in `Ensemble.truncate`. A size beyond a model's own stands for all of it.
+        By default, six sizes from a tenth of each model up.
+    solvers : list or dict, optional
+        Several values of `solver` to compare, or ``{name: solver}``.
+    scoring : callable, optional
+        ``scoring(y_test, predicted)``, where more is better; a classifier predicts labels.
+        By default R², or a classifier's accuracy.
+    time_limit_each : float, optional
+        Seconds for one solve, whereas `time_limit` covers them all.
+    **options
+        Those of `optimize`.
+
+    Returns
+    -------
+    SizeStudy
+        A DataFrame with `smallest` and `plot`. The seconds run from the read model to the result.
+
+    Raises
+    ------
+    Interrupted
+        On Ctrl-C. Its `result` is the study so far.
+    """
+    series = Series(options)
+    each = math.inf if time_limit_each is None else as_limit(time_limit_each, "time_limit_each")
+    engines = _named_solvers(solvers, options.get("solver"))
+    counts = None if n_trees is None else [as_count(n, "n_trees") for n in as_names(n_trees)]
+    rows: list[tuple[Any, ...]] = []
+    results: list[Result | None] = []
+    with series.working():
+        if (data := series.arguments.get("data")) is not None:
+            data = series.arguments["data"] = Table(data)
+        test = Table(X_test, "X_test")
+        if len(y_test) != test.n_rows:
+            raise InputError(f"`X_test` has {test.n_rows:,} rows, but `y_test` {len(y_test):,}.")
+        named = _named_models(models)
+        for done, (name, model) in enumerate(named.items()):
+            whole = Ensemble.from_model(model, data)
+            sizes = counts or [math.ceil(share * whole.n_trees) for share in _SHARES]
+            sizes = sorted({min(size, whole.n_trees) for size in sizes})
+            for position, size in enumerate(sizes):
+                series.show((done + position / len(sizes)) / len(named), f"{name}, {size} trees")
+                ensemble = whole if size == whole.n_trees else whole.truncate(size)
+                leaves = int(np.count_nonzero(ensemble.trees.left < 0))
+                about = name, size, leaves, _score(ensemble, test, y_test, scoring)
+                for label, solver in engines.items():
+                    result, fields = _solve(series, ensemble, sense, solver, each)
+                    rows.append((*about, label, *fields))
+                    results.append(result)
+                    if series.is_stopped:
+                        return series.finish(_study(rows, results))
+    return series.finish(_study(rows, results))
+
+
+def _solve(
+    series: Series, ensemble: Ensemble, sense: str, solver: Solver, seconds: float
+) -> tuple[Result | None, tuple[Any, ...]]:
+    clock = Clock(min(seconds, series.run.clock.remaining))
+    task = prepare(ensemble, sense, **series.arguments)
+    answer = task.solve(solver, replace(series.next_run(), clock=clock))
+    seconds, gap = clock.elapsed, relative_gap(answer.value, answer.bound)
+    if answer.status == Status.INTERRUPTED:
+        series.note(answer.status)
+    result = None if answer.point is None else Result(task, answer, solver.name, {"solve": seconds})
+    return result, (answer.value, answer.bound, gap, str(answer.status), seconds)
+
+
+def _study(rows: list[tuple[Any, ...]], results: list[Result | None]) -> SizeStudy:
+    study = SizeStudy(rows, columns=[*_OF_MODEL, *_OF_SOLVE])
+    study.results = results
+    return study
+
+
+def _score(ensemble: Ensemble, test: Table, truth: Any, scoring: Any) -> float:
+    from sklearn.metrics import accuracy_score, r2_score
+
+    predicted = ensemble.predict(test)
+    if ensemble.classes is None:
+        return float((scoring or r2_score)(truth, predicted))
+    labels = np.asarray(ensemble.classes)[predicted.argmax(axis=1)]
+    return float((scoring or accuracy_score)(truth, labels))
+
+
+def _named_models(models: Any) -> dict[Hashable, Any]:
+    if not isinstance(models, Mapping):
+        models = models if isinstance(models, list | tuple) else [models]
+        kinds = [type(model).__name__ for model in models]
+        names = [kind if kinds.count(kind) == 1 else f"{kind} {i}" for i, kind in enumerate(kinds)]
+        models = dict(zip(names, models, strict=True))
+    if not models:
+        raise InputError("`models` is empty. Pass {name: fitted model}.")
+    return dict(models)
+
+
+def _named_solvers(solvers: Any, solver: Any) -> dict[Hashable, Solver]:
+    if solvers is not None and solver is not None:
+        raise InputError("Pass either `solver` or `solvers`, not both.")
+    if isinstance(solvers, Mapping):
+        return {name: choose_solver(solver) for name, solver in solvers.items()}
+    engines = [choose_solver(given) for given in as_names(solvers) or [solver or "auto"]]
+    names = [engine.name for engine in engines]
+    return {e.name if names.count(e.name) == 1 else repr(e): e for e in engines}

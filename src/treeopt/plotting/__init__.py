@@ -1,0 +1,1 @@
+"""Drawing results with matplotlib, which is imported on first use."""

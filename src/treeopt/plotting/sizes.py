@@ -1,0 +1,49 @@
+"""A size study's scores against its solve times."""
+
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from treeopt.plotting.canvas import axes, label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from treeopt.explore.sizes import SizeStudy
+
+_STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
+
+
+def plot_sizes(study: "SizeStudy", ax: "Axes | None", tolerance: float) -> "Axes":
+    """A colour for each model and a line style for each solver; a line runs through the sizes."""
+    from matplotlib.lines import Line2D
+
+    chosen = study.smallest(tolerance)
+    ax = axes(ax, 8.5, 4.8)
+    colours = {model: f"C{i}" for i, model in enumerate(study["model"].unique())}
+    styles = dict(zip(study["solver"].unique(), cycle(_STYLES)))
+    for (model, solver), rows in study.groupby(["model", "solver"], sort=False):
+        (line, marker), colour = styles[solver], colours[model]
+        ax.plot(rows["seconds"], rows["score"], line, color=colour, linewidth=1)
+        for is_proved, some in rows.groupby(rows["status"] == "optimal"):
+            face = colour if is_proved else "white"
+            ax.plot(some["seconds"], some["score"], marker, color=colour, mfc=face, markersize=4)
+    best = study["score"].max()
+    band = ax.axhspan(best - tolerance, best, color="0.93", zorder=0)
+    (ring,) = ax.plot(chosen["seconds"], chosen["score"], "ko", mfc="none", markersize=12)
+
+    keys = [(Line2D([], [], color=colour), label(model, 28)) for model, colour in colours.items()]
+    if len(styles) > 1:
+        for solver, (line, marker) in styles.items():
+            keys.append(
+                (Line2D([], [], color="k", ls=line, marker=marker, ms=4), label(solver, 28))
+            )
+    if (study["status"] != "optimal").any():
+        keys.append((Line2D([], [], color="k", ls="", marker="o", mfc="w", ms=4), "not proved"))
+    keys.append((band, f"within {tolerance:g} of the best"))
+    keys.append(
+        (ring, f"smallest of those:\n{label(chosen['model'], 28)},\n{chosen['n_trees']} trees")
+    )
+    placing = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "ncols": 1 + len(keys) // 22}
+    ax.legend(*zip(*keys, strict=True), frameon=False, fontsize="small", **placing)
+    ax.set(xscale="log", xlabel="seconds to optimize", ylabel="test score")
+    return ax
