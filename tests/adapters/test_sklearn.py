@@ -111,6 +111,18 @@ def test_histogram_boosting_with_categories(labels):
     assert treeopt.optimize(model).x["b"] in labels
 
 
+@pytest.mark.skipif(
+    not hasattr(DecisionTreeRegressor(), "categorical_features"), reason="needs scikit-learn 1.10"
+)
+@pytest.mark.parametrize("kind", [ensemble.RandomForestRegressor, ensemble.ExtraTreesRegressor])
+def test_forests_with_categories(kind):
+    X, y = sample(LABELS, missing=True)
+    X = X.astype("category")
+    check(Case(kind(categorical_features="from_dtype", **SMALL).fit(X, y), X))
+    X, y = sample(LABELS, missing=True)
+    check(Case(DecisionTreeRegressor(max_depth=4, categorical_features=["b"]).fit(X, y), X))
+
+
 def test_histogram_boosting_takes_none_as_a_label():
     X, y = sample(LABELS, missing=True)
     X["b"] = X["b"].astype(object).where(X["b"].notna(), None)

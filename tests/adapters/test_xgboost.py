@@ -10,7 +10,8 @@ from oracles import LABELS, Case, check, check_ranges, classes_of, sample
 import treeopt
 
 SMALL = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1}
-STORES_LABELS = tuple(map(int, xgb.__version__.split(".")[:2])) >= (3, 1)
+VERSION = tuple(map(int, xgb.__version__.split(".")[:2]))
+STORES_LABELS = VERSION >= (3, 1)
 
 
 def regressor(X, y, **options):
@@ -88,8 +89,18 @@ def test_several_outputs(strategy):
 
 def test_several_quantiles():
     X, y = sample()
-    model = regressor(X, y, objective="reg:quantileerror", quantile_alpha=np.array([0.9, 0.1]))
-    check(Case(model, X, output=0, column=0))
+    model = regressor(X, y, objective="reg:quantileerror", quantile_alpha=np.array([0.4, 0.5]))
+    if VERSION < (3, 4):
+        check(Case(model, X, output=0, column=0))
+    else:
+        with pytest.raises(treeopt.UnsupportedModelError, match="one model for each level"):
+            treeopt.optimize(model, output=0)
+
+
+@pytest.mark.skipif(VERSION < (3, 3), reason="xgboost has expectiles from 3.3 on")
+def test_expectile():
+    X, y = sample()
+    check(Case(regressor(X, y, objective="reg:expectileerror", expectile_alpha=0.3), X))
 
 
 def test_forests_and_rankers():
@@ -148,7 +159,7 @@ def test_labels_come_from_the_model():
     assert treeopt.optimize(model).x["b"] in LABELS
 
 
-@pytest.mark.skipif(not STORES_LABELS, reason="xgboost stores labels from 3.1 on")
+@pytest.mark.skipif(not (3, 1) <= VERSION < (3, 4), reason="only these versions damage labels")
 def test_damaged_labels_need_data():
     X, y = sample(["süß", "b", "日本"])
     with pytest.raises(treeopt.InputError, match="not ASCII"):
@@ -227,6 +238,7 @@ def test_linear_booster_is_refused():
     ("old", "new", "message"),
     [
         (b"reg:squarederror", b"reg:futuristical", "reg:futuristical"),
+        (b"gbtree_model_param", b"leaves_are_doubled", "leaves_are_doubled"),
         (b"sum_hessian", b"leaf_slopes", "leaf_slopes"),
         (b"version[#L\0\0\0\0\0\0\0\3i", b"version[#L\0\0\0\0\0\0\0\3?", "layout"),
     ],

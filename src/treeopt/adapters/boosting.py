@@ -1,5 +1,6 @@
 """Reading scikit-learn's boosted models."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,6 @@ from treeopt.adapters.reading import (
     binary_head,
     fitted_names,
     public_method,
-    python_labels,
     separate_head,
     softmax_head,
     sum_rounding,
@@ -22,11 +22,12 @@ from treeopt.adapters.reading import (
 )
 from treeopt.adapters.registry import PREDICTING, kind_of
 from treeopt.adapters.rewiring import with_features
+from treeopt.adapters.sklearn_categories import in_bitset, with_categories
 from treeopt.ensemble import Ensemble, Feature, Rounds
 from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
 from treeopt.table import Table
-from treeopt.trees import Trees, assemble, ragged, with_subsets
+from treeopt.trees import assemble, tree_sizes
 
 _TREES = {"sklearn.DecisionTreeRegressor", "sklearn.DecisionTreeClassifier"}
 _DUMMIES = {"sklearn.DummyRegressor", "sklearn.DummyClassifier"}
@@ -94,14 +95,13 @@ def read_histogram_boosting(model: Any, table: Table | None) -> Reading:
     )
     names = fitted_names(model)
     features = alike_features(names or range(model.n_features_in_), Feature(None))
-    form, is_numeric = Form(names), model.is_categorical_ is None
-    if not is_numeric:
-        trees, none = _read_categories(model, predictors, nodes["bitset_idx"], trees, features)
-        form = form._replace(none=none)
     base = np.array(model._baseline_prediction, np.float64).ravel()
     rounds = Rounds(n_scores * np.arange(1, len(model._predictors) + 1))
     head = _read_head(model)
-    ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=form)
+    ensemble = Ensemble(tuple(features), trees, base, *head, rounds=rounds, form=Form(names))
+    is_numeric = model.is_categorical_ is None
+    if not is_numeric:
+        ensemble = _with_categories(model, ensemble, predictors, nodes["bitset_idx"])
 
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         if not is_numeric:
@@ -113,36 +113,20 @@ def read_histogram_boosting(model: Any, table: Table | None) -> Reading:
     return Reading(ensemble, sum_rounding(trees, base), public_method(model), predict_encoded)
 
 
-def _read_categories(
-    model: Any, predictors: list[Any], bitset: np.ndarray, trees: Trees, features: list[Feature]
-) -> tuple[Trees, frozenset[int]]:
-    """Label the categorical `features` in place.
-
-    Returns the trees with their subsets, and the features that were fitted with None for missing.
-    """
+def _with_categories(
+    model: Any, ensemble: Ensemble, predictors: list[Any], bitset_in_tree: np.ndarray
+) -> Ensemble:
     # The model sees its categorical columns first.
-    order = np.argsort(~model.is_categorical_, kind="stable")
-    trees = with_features(trees, order)
-    counts, none = np.zeros(len(features), np.intp), set()
-    encoder = model._preprocessor.named_transformers_["encoder"]
-    for index, categories in zip(order.tolist(), encoder.categories_, strict=False):
-        # NaN comes last and is routed as missing. None comes just before, and is a label to it.
-        labels = [label for label in python_labels(categories) if label == label]
-        counts[index] = len(labels)
-        if None in labels:
-            none.add(index)
-            labels.remove(None)
-        features[index] = Feature(features[index].name, tuple(labels))
-    nodes = np.flatnonzero((trees.left >= 0) & (counts[trees.feature] > 0))
+    trees = with_features(ensemble.trees, np.argsort(~model.is_categorical_, kind="stable"))
     bitsets = [predictor.raw_left_cat_bitsets for predictor in predictors]
-    first = np.cumsum([0, *map(len, bitsets)])[np.searchsorted(trees.root, nodes, "right") - 1]
-    sizes = counts[trees.feature[nodes]]
-    run, code = ragged(sizes)
-    flags = np.concatenate(bitsets)[(first + bitset[nodes])[run], code // 32] >> code % 32 & 1 == 1
-    is_none = np.isin(trees.feature[nodes], list(none))[run] & (code == sizes[run] - 1)
-    trees.missing_left[nodes[run[is_none]]] = flags[is_none]
-    sizes[run[is_none]] -= 1
-    return with_subsets(trees, nodes, sizes, flags[~is_none]), frozenset(none)
+    first = np.cumsum([0, *map(len, bitsets[:-1])])
+    row = np.repeat(first, tree_sizes(trees)) + bitset_in_tree
+    return with_categories(
+        replace(ensemble, trees=trees),
+        model.is_categorical_,
+        model._preprocessor.named_transformers_["encoder"],
+        lambda nodes, codes: in_bitset(np.concatenate(bitsets), row[nodes], codes),
+    )
 
 
 def _read_head(model: Any) -> Head:

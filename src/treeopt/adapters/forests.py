@@ -22,13 +22,21 @@ from treeopt.adapters.reading import (
     sum_rounding,
     unknown_format,
 )
+from treeopt.adapters.sklearn_categories import tree_sides, with_categories
 from treeopt.ensemble import Ensemble, Feature, Rounds
+from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
 from treeopt.table import Table
 from treeopt.trees import Trees, assemble, tree_sizes
 
 _NODE_FIELDS = {"left_child", "right_child", "feature", "threshold", "missing_go_to_left"}
-_NODE_FIELDS |= {"impurity", "n_node_samples", "weighted_n_node_samples"}
+_NODE_FIELDS |= {
+    "impurity",
+    "n_node_samples",
+    "weighted_n_node_samples",
+    "left_cat_bitset",
+    "split_kind",
+}
 
 
 def read_tree(model: Any, table: Table | None) -> Reading:
@@ -52,10 +60,23 @@ def _read_average(model: Any, members: Sequence[Any]) -> Reading:
     head, columns = _read_head(model)
     value = np.concatenate([structure.value for structure in structures])
     value = value.reshape(len(value), -1)[:, columns] / len(members)
-    trees = read_structures(structures, value)
+    records, sizes = _join_nodes(structures)
+    trees = _assemble(records, sizes, value)
     base = np.zeros(trees.value.shape[1])
     features, form = read_inputs(model, _takes_missing(members[0]))
     ensemble = Ensemble(features, trees, base, *head, rounds=averaged(len(members)), form=form)
+    rounding, public = sum_rounding(trees, base), partial(_predict, model)
+    if getattr(model, "is_categorical_", None) is not None:  # from scikit-learn 1.10 on
+        if model._categorical_encoder is None:
+            raise UnsupportedModelError(
+                "This tree has categorical splits, but only its forest knows their labels. Pass "
+                "the forest."
+            )
+        sides = partial(tree_sides, records)
+        ensemble = with_categories(
+            ensemble, model.is_categorical_, model._categorical_encoder, sides
+        )
+        return Reading(ensemble, rounding, public)
 
     def predict_encoded(encoded: np.ndarray) -> np.ndarray:
         # The forest's own method spends a hundred times as long on handing out the trees.
@@ -63,7 +84,7 @@ def _read_average(model: Any, members: Sequence[Any]) -> Reading:
         total = reduce(np.add, (structure.predict(rows) for structure in structures))
         return total.reshape(len(rows), -1)[:, columns] / len(members)
 
-    return Reading(ensemble, sum_rounding(trees, base), partial(_predict, model), predict_encoded)
+    return Reading(ensemble, rounding, public, predict_encoded)
 
 
 def _predict(model: Any, rows: Any) -> np.ndarray:
@@ -116,9 +137,23 @@ def _expected_depth(samples: np.ndarray) -> np.ndarray:
 
 
 def read_structures(structures: Sequence[Any], value: np.ndarray, score: Any = None) -> Trees:
-    """Trees from scikit-learn's `tree_` objects, with `value` for all their nodes."""
-    tables = [structure.__getstate__()["nodes"] for structure in structures]
-    nodes, sizes = join_records(tables, _NODE_FIELDS)
+    """Numeric trees from scikit-learn's `tree_` objects, with `value` for all their nodes."""
+    records, sizes = _join_nodes(structures)
+    if "split_kind" in (records.dtype.names or ()) and (records["split_kind"] > 0).any():
+        raise UnsupportedModelError(
+            "This model is built on trees with categorical_features, which treeopt reads only "
+            "alone, in forests and in bagging. Encode those columns in a Pipeline."
+        )
+    return _assemble(records, sizes, value, score)
+
+
+def _join_nodes(structures: Sequence[Any]) -> tuple[np.ndarray, list[int]]:
+    return join_records(
+        [structure.__getstate__()["nodes"] for structure in structures], _NODE_FIELDS
+    )
+
+
+def _assemble(nodes: np.ndarray, sizes: list[int], value: np.ndarray, score: Any = None) -> Trees:
     return assemble(
         sizes,
         left=nodes["left_child"].astype(np.int32),
@@ -134,7 +169,7 @@ def read_structures(structures: Sequence[Any], value: np.ndarray, score: Any = N
 def join_records(tables: Sequence[np.ndarray], known: set[str]) -> tuple[np.ndarray, list[int]]:
     """Tables of nodes end to end, and their lengths."""
     dtype = tables[0].dtype
-    if set(dtype.names or ()) != known:
+    if not set(dtype.names or ()) <= known:
         raise unknown_format("scikit-learn", f"nodes with the fields {dtype.names}")
     # As bytes, since NumPy would compare and copy the records field by field.
     joined = b"".join([table.data for table in tables])

@@ -30,13 +30,15 @@ from treeopt.ensemble import Ensemble, Feature, Rounds
 from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
 from treeopt.table import Table
-from treeopt.trees import Trees, assemble, ragged, with_missing_hole, with_subsets
+from treeopt.trees import Trees, assemble, ragged, tree_sizes, with_missing_hole, with_subsets
 
 _MULTICLASS = ("multi:softprob", "multi:softmax")
+_ORDERED_SINCE = {"reg:quantileerror": (3, 4), "reg:expectileerror": (3, 3)}
 _LINKS: dict[str, links.Link | None] = {
     **dict.fromkeys(_MULTICLASS),
     **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:pseudohubererror"]),
-    **dict.fromkeys(["reg:absoluteerror", "reg:quantileerror", "binary:logitraw"]),
+    **dict.fromkeys(["reg:absoluteerror", "binary:logitraw"]),
+    **dict.fromkeys(_ORDERED_SINCE),
     **dict.fromkeys(["rank:pairwise", "rank:ndcg", "rank:map"]),
     **dict.fromkeys(["reg:logistic", "binary:logistic"], links.sigmoid),
     **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], links.exp),
@@ -48,6 +50,14 @@ _SET_KEYS = ("categories", "categories_sizes")
 _TREE_KEYS = {*_NODE_KEYS, *_SET_KEYS, "default_left", "split_type", "base_weights", "id"}
 _TREE_KEYS |= {"categories_nodes", "categories_segments", "leaf_weights", "loss_changes"}
 _TREE_KEYS |= {"parents", "sum_hessian", "tree_param"}
+_MODEL_KEYS = {
+    "cats",
+    "gbtree_model_param",
+    "iteration_indptr",
+    "tree_info",
+    "trees",
+    "weight_drop",
+}
 _DELETED = 2**31 - 1  # the feature of a pruned node
 
 
@@ -68,6 +78,8 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
     objective = learner["objective"]["name"]
     if objective not in _LINKS:
         raise unknown_format("xgboost", f"the objective {objective!r}")
+    if not model.keys() <= _MODEL_KEYS:
+        raise unknown_format("xgboost", f"the fields {sorted(model.keys() - _MODEL_KEYS)}")
 
     # A wrapper predicts with the rounds up to its best one, and a booster with all of them.
     ends = np.array(model["iteration_indptr"][1:], np.intp)
@@ -77,10 +89,10 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
         raise UnsupportedModelError("This xgboost model has no trees. Train at least one round.")
     records = model["trees"]._replace(size=ends[-1])
     trees, is_categorical = _read_trees(records, model["tree_info"][: ends[-1]])
-    if "weight_drop" in gradient_booster:
-        weights = np.array(gradient_booster["weight_drop"][: ends[-1]])
-        tree, _ = ragged(np.diff(trees.root, append=len(trees.left)))
-        trees = trees._replace(value=trees.value * weights[tree, None])
+    weights = model.get("weight_drop", gradient_booster.get("weight_drop"))  # DART's
+    if weights is not None:
+        weight = np.repeat(weights[: ends[-1]], tree_sizes(trees))
+        trees = trees._replace(value=trees.value * weight[:, None])
 
     sparse = table is not None and table.sparse
     missing = math.nan if wrapper is None or wrapper.missing is None else float(wrapper.missing)
@@ -94,6 +106,11 @@ def _read(booster: Any, table: Table | None, wrapper: Any) -> Reading:
         )
 
     base = _read_base(learner["learner_model_param"], _LINKS[objective])
+    if len(base) > 1 and learner["version"] >= _ORDERED_SINCE.get(objective, (math.inf,)):
+        raise UnsupportedModelError(
+            f"This xgboost keeps the several outputs of {objective} in order, so they are not sums "
+            "of their own trees. Fit one model for each level."
+        )
     head = _read_head(objective, len(base), wrapper)
     ensemble = Ensemble(tuple(features), trees, base, *head, rounds=Rounds(ends), form=form)
 
@@ -121,6 +138,7 @@ def _predict(
 
 
 def _load(booster: Any) -> dict[str, Any]:
+    """The saved model's learner, with the version of xgboost that wrote it."""
     try:
         buffer = booster.save_raw("ubj")
     except ValueError:  # the base of XGBoostError
@@ -139,7 +157,7 @@ def _load(booster: Any) -> dict[str, Any]:
         )
     if kind not in ("gbtree", "dart"):
         raise unknown_format("xgboost", f"the booster {kind!r}")
-    return document["learner"]
+    return document["learner"] | {"version": tuple(document["version"])}
 
 
 def _read_trees(records: ubjson.Records, tree_info: list[int]) -> tuple[Trees, np.ndarray]:
@@ -223,7 +241,8 @@ def _read_categories(
     for index in np.flatnonzero(is_declared | (highest >= 0)).tolist():
         name = features[index].name
         column = None if table is None or positions is None else (table, positions[index])
-        labels = read_labels(name, encodings and encodings[index], highest[index], column)
+        stored = encodings and encodings[index]
+        labels = read_labels(name, stored, learner["version"], highest[index], column)
         features[index], counts[index] = Feature(name, python_labels(labels)), len(labels)
         if form.columns is not None:
             category[index] = labels

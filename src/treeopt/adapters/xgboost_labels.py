@@ -1,10 +1,9 @@
 """The labels of an xgboost model's categorical features, from the model and the user's data."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
-
-import numpy as np
 
 from treeopt.errors import InputError
 from treeopt.table import Table, listing
@@ -14,7 +13,11 @@ _DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"], start
 
 
 def read_labels(
-    name: Hashable, stored: dict[str, Any] | None, highest: int, column: tuple[Table, int] | None
+    name: Hashable,
+    stored: dict[str, Any] | None,
+    version: tuple[int, ...],
+    highest: int,
+    column: tuple[Table, int] | None,
 ) -> Any:
     """A feature's labels by code, as an array where xgboost minds their dtype.
 
@@ -24,7 +27,12 @@ def read_labels(
     if stored and "type" in stored:
         return stored["values"].astype(_DTYPES[stored["type"]])
     if stored and len(stored["offsets"]):
-        return _text_labels(name, stored["offsets"].tolist(), stored["values"], column)
+        text = stored["values"].tobytes()
+        pieces = [text[start:end] for start, end in pairwise(stored["offsets"].tolist())]
+        if text.isascii() or version >= (3, 4):
+            with suppress(UnicodeDecodeError):  # an older version may have fitted the model
+                return tuple(piece.decode() for piece in pieces)
+        return _damaged_labels(name, pieces, column)
     if column is None:
         # All codes that no split lists go the same way, so the next one stands for them.
         return tuple(range(highest + 2))
@@ -45,21 +53,18 @@ def read_labels(
     return labels
 
 
-def _text_labels(
-    name: Hashable, offsets: list[int], values: np.ndarray, column: tuple[Table, int] | None
+def _damaged_labels(
+    name: Hashable, pieces: list[bytes], column: tuple[Table, int] | None
 ) -> tuple[Hashable, ...]:
-    stored = values.tobytes()
-    pieces = [stored[start:end] for start, end in pairwise(offsets)]
-    if stored.isascii():
-        return tuple(piece.decode() for piece in pieces)
-    # xgboost counts characters where it should count bytes, so it has cut the labels short. What
-    # is left of them can still confirm labels from the data.
+    """Before 3.4, xgboost counts characters where it should count bytes, and cuts labels short.
+
+    What is left of them can still confirm labels from the data.
+    """
     given = [] if column is None else [str(label) for label in column[0].labels(column[1])]
     for labels in (given, sorted(given)):
-        lengths = np.diff(offsets).tolist()
-        is_whole = [label.encode() for label in labels] == pieces
-        is_cut = list(map(len, labels)) == lengths and "".join(labels).encode().startswith(stored)
-        if is_whole or is_cut:
+        has_lengths = list(map(len, labels)) == list(map(len, pieces))
+        is_cut = has_lengths and "".join(labels).encode().startswith(b"".join(pieces))
+        if is_cut or [label.encode() for label in labels] == pieces:
             return tuple(labels)
     found = f" It has {listing(given)}, which do not fit the model." if given else ""
     raise InputError(
