@@ -372,6 +372,7 @@ def _prediction(model: Any, output: Hashable | None, fixed: Mapping[Any, Any] | 
         raise InputError(f"Expected a fitted model, not {model}.")
     if not isinstance(output, Hashable):
         raise InputError(f"`output` must be one class label or output index, not {output!r}.")
+    output = output.item() if isinstance(output, np.generic) else output
     return Prediction(model, output, tuple(as_mapping(fixed, "fixed").items()))
 
 

@@ -19,8 +19,9 @@ from treeopt.expressions import (
     as_mapping,
     as_names,
 )
+from treeopt.problem.cells import cell_mask
 from treeopt.problem.domain import Limits
-from treeopt.problem.forest import evaluate, scores_at
+from treeopt.problem.forest import evaluate, restrict, scores_at
 from treeopt.problem.formulas import Formula, Probe, Requirement, Resolver, read_space
 from treeopt.problem.known import known_points
 from treeopt.problem.layout import Layout
@@ -34,6 +35,7 @@ from treeopt.solving import Outcome, Run, Solver, Status
 
 TOLERANCE = 1e-10  # relative to the largest number in a constraint
 
+_LAST_DIGITS = 1e-14  # the same, for a limit on one prediction
 _MAX_SOLVES = 80
 
 
@@ -105,13 +107,18 @@ class Task:
         for _ in range(_MAX_SOLVES):
             outcome = solve(problem, run)
             nodes, generated = nodes + outcome.nodes, generated + outcome.generated_constraints
-            answer, shortfalls = self._decode(outcome._replace(nodes=nodes))
-            answer = answer._replace(generated_constraints=generated)
+            outcome = outcome._replace(nodes=nodes, generated_constraints=generated)
+            answer, shortfalls = self._decode(outcome)
             if not shortfalls:
                 return answer
+            assert answer.point is not None
+            if all(shortfalls.values()):  # the inputs' own terms may make up for the rounding
+                shifted = solve(self._in_own_cells(problem, answer.point), Run()).point
+                repaired, left = self._decode(outcome._replace(point=shifted))
+                if shifted is not None and not left:
+                    return repaired
             if outcome.status == Status.INTERRUPTED:
                 return answer._replace(point=None, box=None, value=math.nan)
-            assert answer.point is not None
             problem = _tightened(problem, answer.point, shortfalls, margins)
         broken = self.requirements[next(iter(shortfalls)) - 1].constraint
         raise SolverError(
@@ -131,7 +138,7 @@ class Task:
         return answer
 
     def _decode(self, outcome: Outcome) -> tuple[Answer, dict[int, float]]:
-        """The answer, and by how much it falls short of each row that it does not meet."""
+        """The answer, and its shortfall in each row that it breaks; 0 for a lone prediction."""
         goal, problem = self.goal, self.problem
         assert problem is not None
         counts = outcome.nodes, outcome.generated_constraints
@@ -144,8 +151,9 @@ class Task:
         shortfalls = {}
         for row, (_, formula, strict) in enumerate(self.requirements, 1):
             value, size = probe.measure(formula)
-            if value <= 0 if strict else value < -TOLERANCE * size:
-                shortfalls[row] = -value if len(formula.parts) > 1 else 0.0
+            is_sum = len(formula.parts) > 1 or not formula.readouts
+            if value <= 0 if strict else value < -size * (TOLERANCE if is_sum else _LAST_DIGITS):
+                shortfalls[row] = -value if is_sum else 0.0
         value = bound = probe.value(goal.formula)
         if outcome.status != Status.OPTIMAL:
             bound = goal.sign * max(goal.sign * value, goal.sign * self._bound(outcome))
@@ -164,19 +172,33 @@ class Task:
         preferred = preferred_input(box, found.cell)
         if not (rows.slope.any() or rows.offset.any()):
             return preferred
-        own_cells = np.zeros(len(box.inside), bool)
-        own_cells[found.cell] = True
         x = np.where(rows.slope[:, found.cell].any(axis=0), found.x, np.nan_to_num(preferred.x))
-        start = box._replace(inside=own_cells).nearest(np.where(cells.integer, np.rint(x), x))
-        slack, probe = evaluate(self.problem, start), Probe(start.x)
+        own_cells = box._replace(inside=cell_mask(cells, found.cell))
+        start = own_cells.nearest(np.where(cells.integer, np.rint(x), x))
+        probe = Probe(start.x)
+        slack = self._own_values(evaluate(self.problem, start), probe)
         slack[0] = 0.0
-        for row, requirement in enumerate(self.requirements, 1):
-            if requirement.formula.readouts and len(requirement.formula.parts) > 1:
-                slack[row] = probe.value(requirement.formula)
         if self.goal.is_product:
             assert self.goal.dial is not None
             rows = rows.with_objective_times(np.sign(probe.value(self.goal.dial.formula)))
         return tidy_within(box, rows, start, preferred, slack)
+
+    def _own_values(self, values: np.ndarray, probe: Probe) -> np.ndarray:
+        """The rows' values, with the models' own arithmetic where predictions are summed."""
+        own = values.copy()
+        for row, (_, formula, _) in enumerate(self.requirements, 1):
+            if formula.readouts and len(formula.parts) > 1:
+                own[row] = probe.value(formula)
+        return own
+
+    def _in_own_cells(self, problem: Problem, point: Points) -> Problem:
+        """What is left to choose when a point keeps its cells and integers, with no loosening."""
+        cells, rows, values = problem.cells, problem.rows, evaluate(problem, point)
+        constant = rows.constant + self._own_values(values, Probe(point.x)) - values
+        low, high = cells.low.copy(), cells.high.copy()
+        low[point.cell[cells.integer]] = high[point.cell[cells.integer]] = point.x[cells.integer]
+        cells, rows = cells._replace(low=low, high=high), rows._replace(constant=constant)
+        return restrict(problem._replace(cells=cells, rows=rows), cell_mask(cells, point.cell))
 
     def _check_predictions(self, point: Points, probe: Probe) -> None:
         """Raise unless each model predicts at this point what its trees, as read, add up to."""

@@ -63,6 +63,7 @@ class Unreached:
         ({"objective": STRICT, "fixed": {"water": None}}, "does not accept a missing"),
         ({"objective": p(ODDS), "output": 1}, "applies to a bare model"),
         ({"objective": f("water") <= 1}, "is a constraint"),
+        ({"objective": f("watr")}, "Did you mean 'water'"),
         ({"objective": f("kind")}, r"is a category.*isin"),
         ({"objective": p(ODDS) + f("water")}, "link"),
         ({"objective": p(MODEL) + p(UNNAMED), "data": None}, "only one of"),

@@ -88,6 +88,13 @@ def cell_features(cells: Cells) -> np.ndarray:
     return np.arange(len(cells.integer)).repeat(cells.start[1:] - cells.start[:-1])
 
 
+def cell_mask(cells: Cells, cell: np.ndarray) -> np.ndarray:
+    """Flags for all the cells, true at the given ones."""
+    mask = np.zeros(len(cells.low), bool)
+    mask[cell] = True
+    return mask
+
+
 def locate(cells: Cells, feature: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The cell that holds each encoded value of the given features, or -1. Shapes broadcast."""
     low, high = (np.where(np.isnan(end), np.inf, end) for end in (cells.low, cells.high))

@@ -57,7 +57,7 @@ class Space:
         self.width = 0 if table is None else len(self.features)  # the features that `data` holds
         declared = set(declared)
         for name in unknown:
-            if name not in self._positions and (name in declared or not self.models):
+            if name not in self._positions and (name in declared or not (models or table)):
                 self._add(Feature(name))
         if not self.features:
             raise InputError("The problem has no features: give a model or an expression of some.")
