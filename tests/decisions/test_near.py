@@ -15,7 +15,7 @@ def ridge():
     data = pd.DataFrame({"a": line, "b": line + random.normal(0, 0.04, 600)})
     data["kind"] = pd.Categorical(np.where(line < 0.5, "cold", "hot"))
     model = xgboost.XGBRegressor(n_estimators=20, enable_categorical=True).fit(data, line)
-    return treeopt.prediction(model), data
+    return treeopt.prediction(treeopt.Ensemble.from_model(model, data)), data
 
 
 def test_near_keeps_correlated_features_together(ridge):

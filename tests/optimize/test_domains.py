@@ -40,7 +40,9 @@ def fitted(kind):
         "sentinel": xgboost.XGBRegressor(**boost, missing=1),
         "lightgbm": lightgbm.LGBMRegressor(**light),
         "zero band": lightgbm.LGBMRegressor(**light, zero_as_missing=True),
-        "histogram": HistGradientBoostingRegressor(max_iter=8, min_samples_leaf=2),
+        "histogram": HistGradientBoostingRegressor(
+            max_iter=8, min_samples_leaf=2, categorical_features="from_dtype"
+        ),
     }[kind]
     return model.fit(data, target), data
 
@@ -149,9 +151,7 @@ def test_a_column_keeps_its_dtype(dtype):
 
     low, high = result.ranges["x"].low, result.ranges["x"].high
     assert [low, high] == pd.Series([low, high]).astype(dtype).tolist()
-    assert (low, high) == (
-        (np.nextafter(np.float32(1.5), 2), 3.5) if dtype == "float32" else (2, 3)
-    )
+    assert (low, high) == ((1.5 + 2**-23, 3.5) if dtype == "float32" else (2, 3))
 
 
 def test_bool_columns_stay_bool():

@@ -17,7 +17,9 @@ from treeopt.solving import Status
 def rugged():
     random = np.random.default_rng(0)
     data = pd.DataFrame(random.random((600, 8)), columns=list("abcdefgh"))
-    model = xgboost.XGBRegressor(n_estimators=60, n_jobs=1).fit(data, random.normal(size=600))
+    model = xgboost.XGBRegressor(n_estimators=40, max_depth=5, n_jobs=1).fit(
+        data, random.normal(size=600)
+    )
     return model, data
 
 
@@ -27,7 +29,9 @@ def odd():
     data["kind"] = pd.Categorical(list("xxxxyyyy"))
     target = data.iloc[:, 0] + 99 * (data.kind == "y")
     model = xgboost.XGBRegressor(n_estimators=9, enable_categorical=True).fit(data, target)
-    return treeopt.optimize(model, fixed={"age": 9}, bounds={0: (0, 313)})
+    return treeopt.optimize(
+        model, data=data, fixed={"age": 9}, bounds={0: (0, 313), "idle": (-np.inf, np.inf)}
+    )
 
 
 def test_printed_table(odd):
