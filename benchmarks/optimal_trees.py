@@ -4,8 +4,6 @@ speed      beside pycontree
 limits     with a leaf size or weights, beside pytrees-rs and pystreed
 scale      time and memory up to a million rows
 scip       the mixed-integer model beside the search
-cart-time  time beside scikit-learn's CART
-cart       training and cross-validated accuracy beside CART
 reference  known optima; fails if one is missed
 """
 
@@ -23,7 +21,6 @@ import numpy as np
 import pandas as pd
 import sklearn.datasets
 from harness import Ratio, argument_parser, figure, geometric_mean, print_table, selected
-from sklearn.model_selection import StratifiedKFold
 from sklearn.tree import DecisionTreeClassifier
 
 from treeopt import OptimalTreeClassifier
@@ -58,6 +55,7 @@ SHORTEST_FIT = 0.2  # seconds; a peer's quicker fits do not count in the mean
 LIMITED = [
     ("balance_scale", 5, 10),
     ("breast_cancer", 2, 20),
+    ("banknote", 3, 50),
     ("breast_cancer_wisconsin", 4, 30),
     ("concrete", 2, 20),
     ("tic_tac_toe", 4, 20),
@@ -66,6 +64,8 @@ LIMITED = [
     ("concrete", 2, None),
     ("tic_tac_toe", 4, None),
 ]
+
+MOST_COLUMNS = 2000  # pystreed's memory grows with their square
 
 # Training errors at depths 2, 3 and 4.
 OPTIMA = {
@@ -82,10 +82,6 @@ OPTIMA = {
     "rice": [203, 189],
     "wine": [6, 0],
 }
-
-# (depth, least share of the rows in a leaf or 1 for one row, alpha)
-SETTINGS = [(2, 1, 0), (3, 1, 0), (3, 0.05, 0), (3, 1, 0.02), (4, 1, 0), (4, 0.05, 0), (4, 1, 0.02)]
-MOST_ROWS = {2: np.inf, 3: 12_000, 4: 1400}  # that each depth is tried on
 
 
 @cache
@@ -181,6 +177,8 @@ def limits(options: argparse.Namespace) -> None:
             costs = weights[:, None] * (y[:, None] != np.unique(y))
             peers = [("pystreed", streed, binary, costs)]
         for peer_name, peer, inputs, target in peers:
+            if inputs.shape[1] > MOST_COLUMNS:
+                continue
             peer_seconds, _ = timed(partial(peer.fit, inputs, target))
             found, peer_found = errors(model, X, y, weights), errors(peer, inputs, y, weights)
             assert found <= peer_found + 1e-9, name
@@ -196,7 +194,8 @@ def scale(options: argparse.Namespace) -> None:
     for size, depth in (10_000, 2), (100_000, 2), (1_000_000, 2), (100_000, 3), (100_000, 5):
         X, y = sklearn.datasets.make_classification(size, 20, n_informative=8, random_state=0)
         tracemalloc.start()
-        seconds, model = ours(X, y, depth, n_jobs=-1, time_limit=options.limit)
+        limit = options.limit if depth > 2 else None
+        seconds, model = ours(X, y, depth, n_jobs=-1, time_limit=limit)
         memory = tracemalloc.get_traced_memory()[1] / X.nbytes
         tracemalloc.stop()
         cart = DecisionTreeClassifier(max_depth=depth, random_state=0).fit(X, y)
@@ -217,86 +216,24 @@ def scip(options: argparse.Namespace) -> None:
     print_table(["Set", "Solver", "Seconds", "Errors", "Gap"], rows)
 
 
-def fit_cart(X, y, depth, least, alpha):
-    """CART's tree, pruned to its best subtree for the objective of the optimal tree."""
-    model = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=least, random_state=0)
-    tree = model.fit(X, y).tree_
-    cost = tree.n_node_samples * (1 - tree.value[:, 0].max(axis=1))
-    split_cost = alpha * cost[0]
-    for node in np.flatnonzero(tree.children_left >= 0)[::-1]:
-        below = split_cost + cost[tree.children_left[node]] + cost[tree.children_right[node]]
-        if below >= cost[node]:
-            tree.children_left[node] = tree.children_right[node] = -1
-        cost[node] = min(cost[node], below)
-    return model
-
-
-def fit_optimal(X, y, depth, least, alpha):
-    return OptimalTreeClassifier(depth, least, alpha, time_limit=None, progress=False).fit(X, y)
-
-
-def compare_with_cart(options: argparse.Namespace, cell: Callable[..., str]) -> None:
-    """A table of the classification sets by `SETTINGS`."""
-    paths = sorted((options.data / "classification").glob("*.csv.gz"))
-    rows = []
-    for name in selected([path.name.split(".")[0] for path in paths], options):
-        X, y = load(options.data, name)
-        tried = [len(y) <= MOST_ROWS[setting[0]] for setting in SETTINGS]
-        cells = [cell(X, y, s) if ok else "" for s, ok in zip(SETTINGS, tried, strict=True)]
-        rows.append([name, *cells])
-    titles = [
-        f"Depth {depth}" + f", leaves {least:.0%}" * (least < 1) + f", alpha {alpha}" * (alpha > 0)
-        for depth, least, alpha in SETTINGS
-    ]
-    print_table(["Set", *titles], rows)
-
-
-def cart_time(options: argparse.Namespace) -> None:
-    def cell(X, y, setting):
-        times = (timed(partial(fit, X, y, *setting))[0] for fit in (fit_optimal, fit_cart))
-        return " / ".join(figure(1000 * seconds) for seconds in times)
-
-    print("Milliseconds, optimal tree / CART:\n")
-    compare_with_cart(options, cell)
-
-
-def cart(options: argparse.Namespace) -> None:
-    measured = {}
-
-    def cell(X, y, setting, part):
-        if (id(X), setting) not in measured:
-            scores = []
-            for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
-                models = [fit(X[train], y[train], *setting) for fit in (fit_optimal, fit_cart)]
-                scores.append([[m.score(X[r], y[r]) for m in models] for r in (train, test)])
-            measured[id(X), setting] = 100 * np.mean(scores, axis=0)
-        optimal, greedy = measured[id(X), setting][part].round(1)
-        return f"{optimal} / **{greedy}**" if greedy > optimal else f"{optimal} / {greedy}"
-
-    for part, title in enumerate(["Training", "Test"]):
-        print(f"{title} accuracy in %, optimal tree / CART:\n")
-        compare_with_cart(options, partial(cell, part=part))
-
-
 def reference(options: argparse.Namespace) -> None:
     rows = []
     for name in selected(OPTIMA, options):
         X, y = load(options.data, name)
         depths = range(2, 2 + len(OPTIMA[name]))
-        found = [int(errors(fit_optimal(X, y, depth, 1, 0), X, y)) for depth in depths]
+        found = [int(errors(OptimalTreeClassifier(depth).fit(X, y), X, y)) for depth in depths]
         assert found == OPTIMA[name], (name, found)
         rows.append([name, " / ".join(map(str, found))])
     print_table(["Set", "Errors at depth 2 / 3 / 4"], rows)
 
 
 def main() -> None:
-    parts = [speed, limits, scale, scip, cart_time, cart, reference]
-    parts = {part.__name__.replace("_", "-"): part for part in parts}
+    parts = {part.__name__: part for part in (speed, limits, scale, scip, reference)}
     parser = argument_parser(__doc__, limit=5.0)
     parser.add_argument("part", choices=parts)
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # Fits that reach the limit warn.
-    fit_optimal(*load(options.data, "iris"), 3, 1, 0)  # Compile first.
+    OptimalTreeClassifier().fit(*load(options.data, "iris"))  # Compile first.
     parts[options.part](options)
 
 

@@ -10,7 +10,7 @@ from tree_oracle import brute_force, objective_of, random_case
 
 import treeopt
 from treeopt import OptimalTreeClassifier
-from treeopt.optimal_tree import exact, search, tables
+from treeopt.optimal_tree import exact, search, tables, worker
 
 
 def check_case(seed, rows, depths, **options):
@@ -124,6 +124,18 @@ def test_threads_and_pauses_do_not_change_the_tree(monkeypatch, depth, features)
             tree = OptimalTreeClassifier(depth, n_jobs=n_jobs).fit(X, y).tree_
             trees.append((tree.feature.tolist(), tree.threshold.tolist()))
         assert trees[0] == trees[1] == trees[2]
+
+
+def test_queues_that_grow_lose_no_interval(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 6)), rng.integers(0, 2, 200)
+    expected = OptimalTreeClassifier(3, 10).fit(X, y).tree_.threshold
+    grown, tile = [], np.tile
+    monkeypatch.setattr(np, "tile", lambda queues, times: grown.append(1) or tile(queues, times))
+    for module in exact, worker:
+        monkeypatch.setattr(module, "MOST_INTERVALS", 20)
+    assert (OptimalTreeClassifier(3, 10).fit(X, y).tree_.threshold == expected).all()
+    assert grown
 
 
 def test_kernels_are_correct_without_vector_extensions():

@@ -189,7 +189,9 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
 
     def _solve(self, goal: Goal, order: np.ndarray, baseline: int, clock: Clock) -> Answer:
         depth = goal.useful_depth(order, int(self.max_depth))
+        began = clock.elapsed
         start = goal.cart(order, depth)
+        clock.time_limit -= clock.elapsed - began  # Building the last tree takes about as long.
         with Progress(self.progress) as progress:
             threads = joblib.effective_n_jobs(self.n_jobs)
             run = Run(clock, threads, progress=progress, to_user=lambda value: -value / baseline)
@@ -227,7 +229,8 @@ class OptimalTreeClassifier(ClassifierMixin, BaseEstimator):
         """For each level, the node that each row has reached."""
         check_is_fitted(self, "tree_")
         names = list(getattr(self, "feature_names_in_", ()))
-        if names and set(names) <= set(getattr(X, "columns", ())):
+        given = {name for name in getattr(X, "columns", ()) if isinstance(name, str)}
+        if names and given.issuperset(names):
             X = X[names]
         X = _validate_data(self, X, dtype=np.float64, reset=False)
         tree, rows = self.tree_, np.arange(len(X))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.optimal_tree.compiling import kernel, subkernel
+from treeopt.jit import lean_kernel, subkernel
 
 ROW = 0xFFFFFFFF  # an entry of an order is `rank << 32 | row`
 
@@ -90,7 +90,7 @@ def partition(data: Dataset, order: np.ndarray, feature: int, rank: int) -> list
     return sides
 
 
-@kernel
+@lean_kernel
 def keep_side(
     order: np.ndarray, target: np.ndarray, size: int, ranks: np.ndarray, rank: int, side: int
 ) -> None:
@@ -105,7 +105,7 @@ def keep_side(
             written += np.uint64((ranks[entry & ROW] > rank) == side)
 
 
-@kernel
+@lean_kernel
 def _rank(columns: np.ndarray, order: np.ndarray, ranks: np.ndarray) -> None:
     """Fill `ranks`, and add them to the row numbers in `order`."""
     for feature in range(len(order)):

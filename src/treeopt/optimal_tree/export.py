@@ -1,7 +1,10 @@
 """A tree over ranks as scikit-learn's `Tree`, with thresholds in the user's units."""
 
+from functools import cache
+
 import numpy as np
-from sklearn.tree._tree import NODE_DTYPE, TREE_LEAF, TREE_UNDEFINED, Tree
+from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree._tree import Tree
 
 from treeopt.optimal_tree.nodes import Node
 
@@ -15,13 +18,13 @@ def to_sklearn(
     classes: int,
 ) -> Tree:
     """Route the training rows through `tree` to find its thresholds and class shares."""
-    nodes = np.zeros(2 * tree.splits + 1, NODE_DTYPE)
-    nodes["left_child"] = nodes["right_child"] = TREE_LEAF
-    nodes["feature"] = nodes["threshold"] = TREE_UNDEFINED
+    _, (_, _, _, *by_feature), pattern = _pattern().__reduce__()
+    nodes = pattern["nodes"][1:2].repeat(2 * tree.splits + 1)
     shares = np.empty((len(nodes), 1, classes))
     pending = [(0, tree, np.arange(len(labels)))]
     while pending:
         index, subtree, rows = pending.pop()
+        nodes[index] = pattern["nodes"][0 if subtree.sides else 1]
         node = nodes[index]
         totals = np.bincount(labels[rows], weights[rows], classes)
         shares[index] = totals / totals.sum()
@@ -36,10 +39,17 @@ def to_sklearn(
             node["right_child"] = index + 2 * subtree.sides[0].splits + 2
             pending.append((node["left_child"], subtree.sides[0], left))
             pending.append((node["right_child"], subtree.sides[1], right))
-    result = Tree(len(columns), np.array([classes], np.intp), 1)
+    by_feature = [entry.repeat(len(columns)) for entry in by_feature]
+    result = Tree(len(columns), np.array([classes], np.intp), 1, *by_feature)
     state = {"max_depth": tree.height, "node_count": len(nodes), "nodes": nodes, "values": shares}
     result.__setstate__(state)
     return result
+
+
+@cache
+def _pattern() -> Tree:
+    """A split and two leaves. They supply what differs between versions of scikit-learn."""
+    return DecisionTreeClassifier(random_state=0).fit([[0.0], [1.0]], [0, 1]).tree_
 
 
 def _between(low: float, high: float) -> float:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from treeopt.jit import lean_kernel, subkernel
 from treeopt.optimal_tree.cache import copy_nodes, recall, store
-from treeopt.optimal_tree.compiling import kernel, subkernel
 from treeopt.optimal_tree.dataset import ROW, Dataset, keep_side, weigh_classes
 from treeopt.optimal_tree.intervals import (
     begin_after,
@@ -40,7 +40,7 @@ DONE, PAUSED, QUEUE_FULL = range(3)  # what `advance` returns
 _FEW_CUTS = 4  # in an interval; a relaxed solve then rules out too little to pay for itself
 
 
-@kernel
+@lean_kernel
 def advance(data: Dataset, state: State, work: int) -> int:
     """Search on until about `work` entries are visited, or level 0 is through its intervals."""
     pause = state.counters[WORK] + work
@@ -78,7 +78,7 @@ def advance(data: Dataset, state: State, work: int) -> int:
     return PAUSED
 
 
-@kernel
+@lean_kernel
 def open_frame(data: Dataset, state: State, level: int) -> None:
     """Given a frame's order, note its usable features and weights, and queue all its cuts."""
     frame = state.frames[level]

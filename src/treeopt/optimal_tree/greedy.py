@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeopt.optimal_tree.compiling import kernel, subkernel
+from treeopt.jit import lean_kernel, subkernel
 from treeopt.optimal_tree.dataset import ROW, Dataset, add_row, weigh_classes
 from treeopt.optimal_tree.state import LEAF, STUMP
 
@@ -24,7 +24,7 @@ def grow(
     return nodes[: _grow(data, order.copy(), least, plan, nodes, stack, spare, weights)]
 
 
-@kernel
+@lean_kernel
 def _grow(
     data: Dataset,
     order: np.ndarray,

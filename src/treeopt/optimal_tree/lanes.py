@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils
 
 LANES = 32
@@ -17,6 +18,8 @@ SIDES = (0, 1)  # left and right
 _WIDTHS = (16, 32, 64)  # of a lane, in bits
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
+
+intrinsic: Any = extending.intrinsic  # Its type stub counts the typing context as an argument.
 
 
 class Lanes(NamedTuple):

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.compiling import intrinsic
 from treeopt.optimal_tree.dataset import ROW
-from treeopt.optimal_tree.lanes import I64, SIDES, Emitter, unpack, variants
+from treeopt.optimal_tree.lanes import I64, SIDES, Emitter, intrinsic, unpack, variants
 
 
 class Sweep(NamedTuple):

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.compiling import intrinsic
 from treeopt.optimal_tree.dataset import ROW, Dataset
-from treeopt.optimal_tree.lanes import I64, LANES, SIDES, Emitter, unpack, variants
+from treeopt.optimal_tree.lanes import I64, LANES, SIDES, Emitter, intrinsic, unpack, variants
 
 SPLITS_PER_BLOCK = LANES - 1  # lane 0 sends every row left, and so gives the totals
 
