@@ -20,7 +20,7 @@ class Engine:
     def __init__(self, problem: Problem, run: Run, node_limit: float, memory_limit: float) -> None:
         self._problem, self._run, self._node_limit = problem, run, node_limit
         self._space = Workspace(problem, run.cutoff)
-        self._strategy = Strategy(self._space, memory_limit, run.threads)
+        self._strategy = Strategy(self._space, memory_limit)
         self._turn = threading.Condition()
         self._status: Status | None = None
         self._nodes = 0
@@ -113,4 +113,4 @@ class Engine:
         feasible = np.flatnonzero((rows >= -slack)[:, 1:].all(axis=1))
         for best in feasible[np.argsort(-rows[feasible, 0])[:5]]:
             point = Points(points.cell[best].astype(np.int32), points.x[best].copy())
-            self._space.incumbent.offer(point, 5)
+            self._space.incumbent.offer(point)

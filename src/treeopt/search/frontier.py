@@ -2,20 +2,22 @@
 
 import heapq
 import itertools
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-PAUSE_WORK = 30_000.0  # After this much work a branch hands itself back, so that limits are seen.
+PAUSE_WORK = 20_000.0  # After this much work a branch hands itself back, so that limits are seen.
 
 
 class Branch(Protocol):
     """A part of the inputs that is yet to be searched."""
 
-    bound: float
+    bound: float  # covers the inputs that beat the incumbent
     nbytes: int
+    least_nbytes: int  # after `lighten`
 
-    def expand(self) -> tuple[list["Branch"], float]:
+    def expand(self) -> tuple[Sequence["Branch"], float]:
         """The branches that replace this one, best first, and the work that it took.
 
         Work is an estimate in microseconds, counted and not timed so that runs repeat.
@@ -30,7 +32,7 @@ class Frontier:
 
     def __init__(self, root: Branch) -> None:
         self.work = 0.0
-        self.nbytes = 0
+        self.nbytes = self.least_nbytes = 0
         self._heap: list[tuple[float, int, Branch]] = []
         self._stack: list[Branch] = []
         self._busy: list[Branch] = []
@@ -46,42 +48,49 @@ class Frontier:
             return False
         return all(branch.bound <= target for branch in itertools.chain(self._busy, self._stack))
 
+    def peek(self) -> Branch | None:
+        """The most promising branch that waits, or else one that is being expanded."""
+        return self._heap[0][2] if self._heap else next(iter(self._stack + self._busy), None)
+
     def take(self, target: float) -> Branch | None:
         """A branch that may beat the target. It stays in the bound until `finish` is called."""
         while self._stack and self._stack[-1].bound <= target:
-            self.nbytes -= self._stack.pop().nbytes
-        if self._heap and -self._heap[0][0] <= target:
-            self.nbytes -= sum(item[2].nbytes for item in self._heap)
-            self._heap.clear()
-        if not self._stack and not self._heap:
-            return None
-        self._busy.append(self._stack[-1] if self._stack else self._heap[0][2])
-        _ = self._stack.pop() if self._stack else heapq.heappop(self._heap)
-        return self._busy[-1]
+            self._count(self._stack.pop(), -1)
+        while self._heap and -self._heap[0][0] <= target:
+            self._count(self._heap.pop()[2], -1)
+        # A branch is busy before it leaves its queue, so Ctrl-C cannot lose it in between.
+        if self._stack:
+            self._busy.append(self._stack[-1])
+            return self._stack.pop()
+        if self._heap:
+            self._busy.append(self._heap[0][2])
+            return heapq.heappop(self._heap)[2]
+        return None
 
-    def add(self, branches: list[Branch], dive: int) -> None:
+    def add(self, branches: Sequence[Branch], dive: int) -> None:
         """The first `dive` of the branches come next, whatever their bound."""
         for rank, branch in reversed(list(enumerate(branches))):
-            self.nbytes += branch.nbytes
+            self._count(branch, 1)
             if rank < dive:
                 self._stack.append(branch)
             else:
                 heapq.heappush(self._heap, (-branch.bound, -next(self._order), branch))
 
-    def lighten(self, nbytes: float) -> None:
-        """Lighten branches, those needed last first, until they hold at most `nbytes`."""
-        self._heap.sort()
-        for branch in itertools.chain((item[2] for item in reversed(self._heap)), self._stack):
-            if self.nbytes <= nbytes:
-                break
-            self.nbytes -= branch.nbytes
-            branch.lighten()
-            self.nbytes += branch.nbytes
-
-    def best(self) -> Branch | None:
-        return self._heap[0][2] if self._heap else None
-
     def finish(self, branch: Branch, work: float) -> None:
         self._busy.remove(branch)
-        self.nbytes -= branch.nbytes
+        self._count(branch, -1)
         self.work += work
+
+    def lighten(self, spare: float) -> None:
+        """Lighten branches, those needed last first, until `spare` bytes are left to save."""
+        self._heap.sort()
+        for branch in itertools.chain((item[2] for item in reversed(self._heap)), self._stack):
+            if self.nbytes - self.least_nbytes <= spare:
+                break
+            if branch.nbytes > branch.least_nbytes:
+                self.nbytes -= branch.nbytes - branch.least_nbytes
+                branch.lighten()
+
+    def _count(self, branch: Branch, sign: int) -> None:
+        self.nbytes += sign * branch.nbytes
+        self.least_nbytes += sign * branch.least_nbytes

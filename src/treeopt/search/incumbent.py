@@ -16,6 +16,7 @@ _TIE = 1e-11
 # The rounding of a row, and the most by which a point may miss it, as shares of its parts' size.
 ROUNDING = 1e-14
 _FEASIBILITY = 1e-12
+_PASSES = 8
 
 
 class Incumbent:
@@ -25,7 +26,6 @@ class Incumbent:
         self.point: Points | None = None
         self.value = -np.inf
         self.target = standard.floor
-        self.improvements = 0
         self._standard, self._axes, self._lock = standard, axes, threading.Lock()
         problem = standard.problem
         self._terrain = Terrain(
@@ -36,16 +36,13 @@ class Incumbent:
         self._cutoff = cutoff
         self._raise_target(cutoff, 0.0)
 
-    def offer_slots(self, slots: np.ndarray, passes: int, x: np.ndarray | None = None) -> float:
+    def offer_slots(self, slots: np.ndarray, x: np.ndarray | None = None, passes: int = _PASSES) -> None:
         """Offer the point with these root slots, one per axis."""
         cell = self._axes.cell[slots[: len(self._standard.has_terms)]]
-        return self.offer(Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes)
+        self.offer(Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes)
 
-    def offer(self, point: Points, passes: int) -> float:
-        """Improve the point in place, keep it if it is the best, and return its value.
-
-        The value of an infeasible point is -inf.
-        """
+    def offer(self, point: Points, passes: int = _PASSES) -> None:
+        """Improve the point in place by passes of local search, and keep it if it is the best."""
         standard, terrain = self._standard, self._terrain
         scores = np.empty(terrain.weights.shape[1])
         if not self._is_bare:
@@ -63,11 +60,10 @@ class Incumbent:
             with self._lock:
                 if value > self.value:
                     self.point, self.value = point, value
-                    self.improvements += 1
                     self._raise_target(value, self._step)
-        return value
 
     def _check(self, point: Points, scores: np.ndarray) -> float:
+        """The point's value, or -inf if it is infeasible."""
         rows = self._standard.problem.rows
         terms = rows.slope[:, point.cell] * point.x + rows.offset[:, point.cell]
         values, size = exact_rows(self._standard, scores)

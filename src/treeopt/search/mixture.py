@@ -62,6 +62,7 @@ def mix(
     rounding: np.ndarray,
     target: float,
     accuracy: float,
+    steps: int,
     price: np.ndarray,
     mixture: Mixture,
 ) -> float:
@@ -78,7 +79,7 @@ def mix(
     for row in range(n_rows):
         trial[row], level[row], is_point[row] = price[row], 0.0, False
     bound, reached = np.inf, DEAD
-    for iteration in range(40 + 20 * n_rows):
+    for iteration in range(steps):
         slack_row = 0
         if iteration:
             reached = 0.0

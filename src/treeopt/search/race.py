@@ -1,15 +1,22 @@
 """Shares the work between two search trees over the same inputs: one by sweeps, one by cuts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from treeopt.search.cuts.branch import root_branch
+from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.frontier import Branch, Frontier
-from treeopt.search.node import Node, shrink
+from treeopt.search.node import Node
+from treeopt.search.shrink import shrink
 from treeopt.search.side_branch import sweep_branch
+from treeopt.search.sweep_branch import SweepBranch
 from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
 
 # Past these sizes a round of cuts takes too long, or too much memory, to be of use.
-_MOST_LEAVES, _MOST_SLOTS, _MOST_ROWS = 150_000, 30_000, 50
+_MOST_ENTRIES, _MOST_SLOTS, _MOST_ROWS = 1_000_000, 30_000, 50
+_STUCK = 0.02  # Cuts are stuck if doubling their work closes less than this share of their gap.
 
 
 class Race:
@@ -20,8 +27,11 @@ class Race:
         self.sweeps = Frontier(sweep_branch(space, node, alive, bound))
         self.cuts: Frontier | None = None
         self.frontiers = [self.sweeps]
-        self._start: tuple[Node, np.ndarray, float] | None = None  # where the sweeps first branched
-        self._head_start = np.inf
+        self._has_branched = False
+        self._entrant: tuple[Node, np.ndarray, float] | None = None  # the root that cuts will get
+        self._head_start = 0.0
+        self._last_check = (0.0, np.inf)  # the cuts' work and bound
+        self._cuts_are_stuck = False
 
     @property
     def work(self) -> float:
@@ -35,35 +45,38 @@ class Race:
         return any(frontier.is_finished(target) for frontier in self.frontiers)
 
     def by_priority(self) -> list[Frontier]:
-        """Work goes by a high power of each tree's gap, so the one that is ahead gets most."""
-        if self.cuts is None:
-            if self.sweeps.work < self._head_start:
-                return self.frontiers
-            self._start_cuts()
-        target = self._space.incumbent.target
-        rooms = [max(frontier.bound() - target, 0.0) for frontier in self.frontiers]
-        owed = [frontier.work * room**O.power for frontier, room in zip(self.frontiers, rooms, strict=True)]
+        """Work is shared inversely to the cube of each tree's gap, so the leader gets most."""
+        if self._entrant and self.sweeps.work >= self._head_start:
+            self._start_cuts(*self._entrant)
+        sweeps, cuts, target = self.sweeps, self.cuts, self._space.incumbent.target
+        if cuts is None:
+            return self.frontiers
         if O.mode == "cuts": return self.frontiers[-1:]
-        return self.frontiers if owed[0] <= owed[-1] else self.frontiers[::-1]
+        bound, (checked_work, checked_bound) = cuts.bound(), self._last_check
+        if cuts.work > 2 * checked_work + self._head_start:
+            self._cuts_are_stuck = checked_bound - bound < _STUCK * (bound - target)
+            self._last_check = cuts.work, bound
+        lead = 0.7 if self._cuts_are_stuck else (sweeps.bound() - target) / (bound - target)
+        return [sweeps, cuts] if sweeps.work * min(lead, 100.0) ** 3 <= cuts.work else [cuts, sweeps]
 
-    def note_branching(self, children: list[Branch]) -> None:
-        """Keep the filtered root, and give the sweeps about the work that a root with cuts takes."""
-        if self._start is not None or len(children) != 2:
+    def note_sweeps(self, children: Sequence[Branch]) -> None:
+        """Once sweeps branch, give them about the work that the root would take with cuts."""
+        if self._has_branched or len(children) != 2:
             return
-        node, standard = children[0].node, self._space.standard
-        self._start = node, children[0].alive | children[1].alive, children[0].bound
-        fits = 0 < len(node.value) <= _MOST_LEAVES and len(node.slot_origin) <= _MOST_SLOTS
+        self._has_branched, standard = True, self._space.standard
+        first, second = (child for child in children if isinstance(child, SweepBranch))
+        node = first.node
+        fits = 0 < len(node.entries) <= _MOST_ENTRIES and len(node.slot_origin) <= _MOST_SLOTS
         if fits and len(standard.magnitude) <= _MOST_ROWS and not standard.logits and O.mode != "sweeps":
-            trees_per_axis = len(node.groups) / len(node.axes)
-            self._head_start = self.sweeps.work + (O.mode != "cuts") * O.head * (3000 + len(node.entries) * min(0.1 * trees_per_axis, 10))
+            self._entrant = node, first.alive | second.alive, first.bound
+            # Cuts converge slowly where many trees share an axis, and through links.
+            per_entry = min(0.1 * len(node.groups) / len(node.axes), 10.0)
+            root_work = 3000 + per_entry * len(node.entries) + 30 * len(self._space.axes.links)
+            self._head_start = self.sweeps.work + root_work * O.head * (O.mode != "cuts")
 
-    def _start_cuts(self) -> None:
-        from treeopt.search.cuts.branch import root_branch
-        from treeopt.search.cuts.relaxation import Relaxation
-
-        node, alive, bound = self._start
-        self._head_start = np.inf
-        node = shrink(node, alive, self._space.pinned)
-        if node is not None and len(node.value):
-            self.cuts = Frontier(root_branch(Relaxation(self._space, node), bound))
+    def _start_cuts(self, node: Node, alive: np.ndarray, bound: float) -> None:
+        self._entrant, root = None, shrink(node, alive, self._space.pinned)
+        if root is not None and len(root.value):
+            self.cuts = Frontier(root_branch(Relaxation(self._space, root), bound))
+            self.cuts.work = 500 + 0.1 * len(root.entries)
             self.frontiers.append(self.cuts)

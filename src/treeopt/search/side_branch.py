@@ -20,6 +20,7 @@ _KEEP = 0.2  # the share of a slot's loss that a sweep leaves for the rows' pric
 _DECAY = 0.5  # A row with trees keeps this share of its price, so that its messages stay useful.
 _LEAST_PRICE = 1e-4
 _ACCURACY = 0.02
+_MIX_EFFORT = 50_000_000  # table entries, so that a round with very many rows still ends soon
 _SETTLED = 1e-10  # how near its bound an input must be to close a node that has no trees left
 
 
@@ -63,7 +64,7 @@ class SideBranch(SweepBranch):
     def _tighten(self, swept: Swept) -> int:
         space, node, incumbent = self.space, self.node, self.space.incumbent
         decided = len(node.value) == 0
-        self._work += 60 + 0.02 * self._table.size
+        self._work += 60 + 0.01 * self._table.size
         weights = self._tangent_weights()
         self._weight = self._price @ weights
         weigh(node.axes, swept.alive, self._terms, self._price, self._worth)
@@ -78,8 +79,10 @@ class SideBranch(SweepBranch):
             return 0
 
         price, accuracy = self._price.copy(), 0.0 if decided else _ACCURACY
+        steps = min(40 + 20 * len(price), 10 + _MIX_EFFORT // (self._table.size + len(price) ** 2))
+        self._work += 2e-4 * steps * (self._table.size + len(price) ** 2)
         dual = mix(
-            node.axes, swept.alive, self._table, base, self._rounding, incumbent.target, accuracy, price, self._mixture
+            node.axes, swept.alive, self._table, base, self._rounding, incumbent.target, accuracy, steps, price, self._mixture
         )
         self.bound = min(self.bound, dual)
         if self.bound <= incumbent.target:
@@ -145,9 +148,9 @@ class SideBranch(SweepBranch):
         self._shares = moved
 
     def _find_dispute(self, swept: Swept, room: float) -> np.ndarray:
-        self.space.incumbent.offer_slots(self._slots, 0, self._x)
+        self.space.incumbent.offer_slots(self._slots, self._x, passes=0)
         if self.space.should_climb(self._work):
-            self.space.incumbent.offer_slots(self._slots, 5, self._x)
+            self.space.incumbent.offer_slots(self._slots, self._x)
         dispute = O.mixed * self._mixed + 1e-9 * room
         find_dispute(self.node, swept, self._weight, room, dispute, self._slots.copy())
         return dispute
@@ -160,7 +163,7 @@ class SideBranch(SweepBranch):
         whole = np.flatnonzero(space.standard.problem.cells.integer & space.standard.has_terms)
         x = self._x.copy()
         x[whole] = np.rint(x[whole])
-        incumbent.offer_slots(self._slots, 1, x)
+        incumbent.offer_slots(self._slots, x, passes=1)
         room = self.bound - incumbent.target
         if room <= _SETTLED:
             return []
@@ -180,7 +183,7 @@ class SideBranch(SweepBranch):
             return self._split_at(dispute, swept.loss, room)
         x[node.axes[:-1, ORIGIN]] = best_in_box(space, node, self._ends)
         if not np.isnan(x).any():
-            incumbent.offer_slots(self._slots, 1, x)
+            incumbent.offer_slots(self._slots, x, passes=1)
         return []
 
 

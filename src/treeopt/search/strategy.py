@@ -1,17 +1,21 @@
-"""Which branch comes next: from the race over all inputs, or from one over a neighbourhood."""
+"""Which branch comes next, and how many bytes the waiting ones may hold."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treeopt.search.frontier import Branch, Frontier
+from treeopt.search.nearby import Nearby
 from treeopt.search.race import Race
 from treeopt.search.root import make_root
 from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
 
-# Shares of the memory limit. The rest is for what threads have in hand, and for the allocator.
-_LIGHTEN_AT, _LIGHTEN_TO, _DIVE_AT, _STOP_AT = 0.6, 0.45, 0.5, 0.8
+# Shares of the memory limit: what sweeps and cuts may hold to save work, and what branches may
+# hold at their lightest before the search goes depth first, or stops. The rest is left to the
+# threads and the allocator.
+_SWEEPS_SPARE, _CUTS_SPARE, _DIVE_AT, _STOP_AT = 0.1, 0.35, 0.2, 0.4
 
 
 class Job(NamedTuple):
@@ -21,28 +25,24 @@ class Job(NamedTuple):
 
 
 class Strategy:
-    """Not thread-safe; only `Job.branch.expand` may run beside its methods."""
+    """Not thread-safe; only a job's `branch.expand` may run beside its methods."""
 
-    def __init__(self, space: Workspace, memory_limit: float, threads: int) -> None:
+    def __init__(self, space: Workspace, memory_limit: float) -> None:
         self._space, self._memory_limit = space, memory_limit
         standard, axes, incumbent = space.standard, space.axes, space.incumbent
-        incumbent.offer_slots((axes.start[:-1] + axes.start[1:]) // 2, 10)
+        incumbent.offer_slots((axes.start[:-1] + axes.start[1:]) // 2)
         weights = standard.problem.rows.weights[0]
         least = np.minimum(incumbent.target / weights, 0) if standard.is_bare else weights - np.inf
         root = make_root(standard.problem.forest, axes, least)
         if O.known is not None: incumbent.target = standard.from_original(O.known) - 1e-7
         self._whole = Race(space, root, np.ones(len(axes.cell), np.bool_), standard.ceiling)
-        self._nearby: Race | None = None
-        self._nearby_size, self._nearby_credit, self._nearby_limit = O.lnssize, 0.0, 0.0
-        self._improvements = 0
-        self._memory_is_short = False
+        self._nearby = Nearby(space)
         self.work = 0.0
-        self.log = []
 
-    def describe(self):
-        so = self._space.standard.to_original
-        return " ".join(f"[{f.work/1e6:.2f} {so(f.bound()):.3f} {f.nbytes/1e6:.0f}MB]" for f in self._whole.frontiers) + f" lns {len(self.log)} {self._nearby_size:.2f} found " + " ".join(self.found[-4:])
-    found = []
+    def describe(self):  # DEV
+        so = self._space.standard.to_original  # DEV
+        return " ".join(f"[{f.work/1e6:.2f} {so(f.bound()):.3f} {f.nbytes/1e6:.0f}MB]" for f in self._whole.frontiers) + f" lns {self._nearby._size:.2f} found " + " ".join(self.found[-4:])  # DEV
+    found = []  # DEV
 
     def bound(self) -> float:
         return self._whole.bound()
@@ -51,78 +51,52 @@ class Strategy:
         return self._whole.is_finished()
 
     def is_out_of_memory(self) -> bool:
-        return self._nbytes() > _STOP_AT * self._memory_limit
+        return self._least_nbytes() > _STOP_AT * self._memory_limit
 
     def take(self) -> Job | None:
-        self._renew_neighbourhood()
-        races = [self._whole]
-        if self._nearby is not None:
-            races.insert(0 if self._nearby_credit >= 0 else 1, self._nearby)
-        choices = [(race, race.by_priority()) for race in races]
-        for rank in range(2):
-            for race, frontiers in choices:
-                for frontier in frontiers[rank : rank + 1]:
-                    if branch := frontier.take(self._space.incumbent.target):
-                        return Job(race, frontier, branch)
-        return None
+        whole, nearby = self._whole, self._nearby
+        nearby.retire()
+        leader, *trailers = whole.by_priority()
+        if nearby.credit > 0 and (job := self._take_nearby()):
+            return job
+        # With several threads the leader may have nothing to hand out yet.
+        return self._take(whole, [leader]) or self._take_nearby() or self._take(whole, trailers)
 
-    def give(self, job: Job, children: list[Branch], work: float) -> None:
+    def give(self, job: Job, children: Sequence[Branch], work: float) -> None:
         race, frontier, branch = job
-        is_whole = race is self._whole
-        if frontier is race.sweeps:
-            race.note_branching(children)
-        dives = frontier is race.sweeps or not is_whole or children == [branch] or O.cdive
-        frontier.add(children, 2 if self._memory_is_short else int(dives))
+        by_cuts, is_whole = frontier is race.cuts, race is self._whole
+        if not by_cuts:
+            race.note_sweeps(children)
+        # Dives find good inputs early; for cuts, neighbourhoods do that better.
+        dive = int(not (by_cuts and is_whole) or len(children) == 1)
+        is_tight = self._least_nbytes() > _DIVE_AT * self._memory_limit
+        frontier.add(children, 2 if is_tight else dive)
         frontier.finish(branch, work)
+        spare = self._memory_limit * (_CUTS_SPARE if by_cuts else _SWEEPS_SPARE)
+        spare *= 1.0 if is_whole else 0.25
+        if frontier.nbytes - frontier.least_nbytes > spare:
+            frontier.lighten(0.7 * spare)
+
         self.work += work
         if not is_whole:
-            self._nearby_credit -= work
-        elif frontier is race.cuts:
-            self._nearby_credit += O.lns * work
-        if self._space.incumbent.improvements != getattr(self, "_seen", 0):
-            self._seen = self._space.incumbent.improvements
-            self.found = self.found + [f"{self._space.standard.to_original(self._space.incumbent.value):.4f}@{self.work/1e6:.2f}{'' if is_whole else 'L'}"]
-        if self._nbytes() > _LIGHTEN_AT * self._memory_limit:
-            share = _LIGHTEN_TO * self._memory_limit / self._nbytes()
-            for each in self._frontiers():
-                each.lighten(share * each.nbytes)
-            self._memory_is_short = self._nbytes() > _DIVE_AT * self._memory_limit
+            self._nearby.credit -= work
+        elif by_cuts:
+            self._nearby.earn(work)
+        if self._space.incumbent.value != getattr(self, "_seen", 0):  # DEV
+            self._seen = self._space.incumbent.value  # DEV
+            self.found = self.found + [f"{self._space.standard.to_original(self._space.incumbent.value):.4f}@{self.work/1e6:.2f}{'' if is_whole else 'L'}"]  # DEV
 
-    def _frontiers(self) -> list[Frontier]:
-        return self._whole.frontiers + (self._nearby.frontiers if self._nearby else [])
+    def _take_nearby(self) -> Job | None:
+        if self._whole.cuts is not None:
+            self._nearby.start(self._whole.cuts)
+        race = self._nearby.race
+        return self._take(race, race.by_priority()) if race else None
 
-    def _nbytes(self) -> int:
-        return sum(frontier.nbytes for frontier in self._frontiers())
+    def _take(self, race: Race, frontiers: list[Frontier]) -> Job | None:
+        for frontier in frontiers:
+            if branch := frontier.take(self._space.incumbent.target):
+                return Job(race, frontier, branch)
+        return None
 
-    def _renew_neighbourhood(self) -> None:
-        """Search between the incumbent and the most promising fractional point.
-
-        Neighbourhoods grow while they are finished within their limit, and shrink otherwise.
-        """
-        incumbent, nearby, cuts = self._space.incumbent, self._nearby, self._whole.cuts
-        if nearby is not None:
-            finished = nearby.is_finished()
-            if not finished and nearby.work < self._nearby_limit:
-                return
-            easy = finished and nearby.work < self._nearby_limit / 2
-            self._nearby_size = min(self._nearby_size * (1.25 if easy else 1.0 if finished else 0.8), 0.95)
-            if incumbent.improvements > self._improvements:
-                self._nearby_credit += nearby.work
-            self._nearby = None
-            self.log.append(1)
-            if O.verbose > 1: print("lns", self._nearby_size, finished, nearby.work, self._nearby_limit, self._space.standard.to_original(incumbent.value))
-        if cuts is None or incumbent.point is None or self._nearby_credit <= 0:
-            return
-        best = cuts.best()
-        if not hasattr(best, "start") or not len(best.start.priced):
-            return
-        from treeopt.search.cuts.rounding import neighbourhood
-
-        relaxation, point = best.relaxation, np.zeros(len(best.relaxation.objective))
-        point[best.start.weighty] = best.start.point
-        centre = np.searchsorted(self._space.axes.cell[self._space.axes.cell >= 0], incumbent.point.cell)
-        alive = neighbourhood(relaxation, point, centre, self._nearby_size)
-        self._nearby = Race(self._space, relaxation.node, alive, cuts.bound())
-        self._nearby_limit = O.lnswork * len(relaxation.node.entries) + 0.02 * self.work
-        self._nearby_credit -= 500
-        self._improvements = incumbent.improvements
+    def _least_nbytes(self) -> int:
+        return sum(frontier.least_nbytes for frontier in self._whole.frontiers)

@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from treeopt.search.frontier import PAUSE_WORK, Branch
-from treeopt.search.node import DEAD, ORIGIN, SLOT, Node, shrink
+from treeopt.search.node import DEAD, ORIGIN, SLOT, Node
+from treeopt.search.shrink import shrink
 from treeopt.search.sweeps import Swept, cull_leaves, find_dispute, new_swept, sweep
 from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
@@ -17,6 +18,8 @@ _SHRINK_BELOW = 0.6  # the share of a node's leaves that is left
 
 class SweepBranch:
     """The inputs of a node that lie in the slots marked `alive`, for a bare sum of trees."""
+
+    least_nbytes = 2000
 
     def __init__(self, space: Workspace, node: Node, alive: np.ndarray, bound: float) -> None:
         self.space, self.node, self.alive, self.bound = space, node, alive, bound
@@ -30,7 +33,7 @@ class SweepBranch:
 
     def lighten(self) -> None:
         (self.node, self.alive), self._is_light = self._anchor, True
-        self._dual, self.nbytes = np.inf, 1500
+        self._dual, self.nbytes = np.inf, self.least_nbytes
 
     def expand(self) -> tuple[list[Branch], float]:
         state = copy.copy(self)
@@ -89,14 +92,14 @@ class SweepBranch:
     def _settle(self, swept: Swept) -> list[Branch]:
         """Finish a node in which every tree is down to one leaf."""
         if self._weight @ self.node.decided > self.space.incumbent.value:
-            self.space.incumbent.offer_slots(self.node.point, 5)
+            self.space.incumbent.offer_slots(self.node.point)
         return []
 
     def _find_dispute(self, swept: Swept, room: float) -> np.ndarray:
         dispute, slots = np.full(len(self.alive), 1e-9 * room), self.node.point.copy()
         find_dispute(self.node, swept, self._weight, room, dispute, slots)
         if self.space.should_climb(self._work):
-            self.space.incumbent.offer_slots(slots, 5)
+            self.space.incumbent.offer_slots(slots)
         return dispute
 
     def _split(self, swept: Swept, room: float) -> list[Branch]:
@@ -114,6 +117,8 @@ class SweepBranch:
         axis = space.pseudo_costs.scale(origins, merit).argmax()
         first, end = starts[axis : axis + 2]
         slot = first + dispute[first:end].argmax()
+        if not self._decisions:
+            self._anchor = self.node, self.alive
         edge, root_start = self.node.slot_origin[slot], space.axes.start
         lower = self._without(slot, end, (edge, root_start[origins[axis] + 1]))
         upper = self._without(first, slot, (root_start[origins[axis]], edge))

@@ -25,7 +25,7 @@ class Workspace:
         self.no_terms = np.zeros(len(axes.cell))
         self.rounding = ROUNDING * standard.magnitude
         self.pseudo_costs = PseudoCosts(len(self.pinned))  # by root axis, in shares of the room
-        self._climb_work = 20 + len(standard.problem.forest.score) + 0.02 * len(axes.cell)
+        self._climb_work = 20 + 2 * len(standard.problem.forest.score) + 0.1 * len(axes.cell)
         self._climb_credit = 0.0
 
     def should_climb(self, work: float) -> bool:

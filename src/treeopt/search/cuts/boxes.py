@@ -12,6 +12,8 @@ from treeopt.jit import kernel
 from treeopt.problem.structure import Forest
 from treeopt.search.node import SLOT, Node
 
+FRACTIONAL = 0.03  # Weights nearer than this to 0 or 1 count as whole.
+
 
 class Boxes(NamedTuple):
     """Leaves, and after them the inner nodes of their trees, as sets of literals. All int32."""
@@ -78,3 +80,20 @@ def _add_inner_boxes(boxes: Boxes, fork: np.ndarray) -> None:
                 n_boxes += 1
             stack[height] = box
             height += 1
+
+
+@kernel
+def find_contested(boxes: Boxes, point: np.ndarray, contested: np.ndarray) -> None:
+    """Mark the fractional literals of weighty leaves, on the axes that several trees use so."""
+    n_leaves, start, literals = boxes.tree_start[-1], boxes.literal_start, boxes.literals
+    user = np.zeros(len(boxes.axis_start), np.int32)  # one more than the only tree; -1 if several
+    for tree in range(len(boxes.tree_start) - 1):
+        for leaf in range(boxes.tree_start[tree], boxes.tree_start[tree + 1]):
+            for k in range(start[leaf], start[leaf + 1] if point[leaf] > FRACTIONAL else 0):
+                slot = literals[k] >> 1
+                if FRACTIONAL < point[n_leaves + slot] < 1 - FRACTIONAL:
+                    axis = boxes.slot_axis[slot]
+                    contested[literals[k]] = True
+                    user[axis] = tree + 1 if user[axis] == 0 or user[axis] == tree + 1 else -1
+    for literal in range(len(contested)):
+        contested[literal] &= user[boxes.slot_axis[literal >> 1]] < 0

@@ -24,29 +24,35 @@ class CutBranch:
         fallback: Snapshot | None = None,
         branched: tuple[int, float] | None = None,
     ) -> None:
-        self.relaxation, self.bound, self.start = relaxation, bound, start
+        self.relaxation, self.bound, self._start = relaxation, bound, start
         self._alive = np.packbits(alive)
         self._fallback = fallback  # the root's last snapshot; None at the root
         self._branched = branched  # slot, merit
         self._first_bound = bound
         self._iterate: Iterate | None = None
         self._duals: list[float] = []  # one for each round of cuts
-        self.nbytes = 600 + self._alive.nbytes + start.nbytes * 2 // 3  # A sibling shares the start.
+        self.least_nbytes = 1000 + self._alive.nbytes
+        self.nbytes = self.least_nbytes + (start.nbytes * 2 // 3 if fallback else 0)  # shared by two
 
     def lighten(self) -> None:
-        if self._fallback is not None:
-            self.start, self.nbytes = self._fallback, 600 + self._alive.nbytes
+        self._start, self.nbytes = self._fallback or self._start, self.least_nbytes
+
+    def fractional_point(self) -> np.ndarray | None:
+        """The latest solution of the relaxation here or above; None before the first cuts."""
+        if self._iterate is not None and len(self._duals) > 1:
+            return self._iterate.point.copy()
+        return self._start.full_point(len(self.relaxation.objective)) if self._fallback else None
 
     def expand(self) -> tuple[list[Branch], float]:
         relaxation = self.relaxation
         if self._iterate is None:
             alive = np.unpackbits(self._alive, count=len(relaxation.objective)).view(np.bool_)
             if timed("propagate", propagate, relaxation.boxes, alive):
-                self._iterate = Iterate(relaxation, self.start, alive)
+                self._iterate = Iterate(relaxation, self._start, alive)
         children, work = [], 100.0
         if self._iterate is not None:
             children = self._search(self._iterate)
-            work, self._iterate.work = self._iterate.work, 0.0
+            work, self._iterate.work = work + self._iterate.work, 0.0
         if self._branched and children != [self]:
             after = max(self.bound if children else DEAD, relaxation.space.incumbent.target)
             relaxation.pseudo_costs.record(*self._branched, max(self._first_bound - after, 0.0))
@@ -58,6 +64,7 @@ class CutBranch:
         is_root = self._fallback is None
         stall, span = (O.rootstall, O.rootspan) if is_root else (O.cstall, O.span)
         while iterate.work < PAUSE_WORK:
+            started = iterate.work
             if duals:
                 iterate.separate()
             for _ in range(O.per if duals else O.first if is_root else O.childfirst):
@@ -69,9 +76,9 @@ class CutBranch:
                 if duals and iterate.dual - before > 0.5 * (self.bound - incumbent.target):
                     iterate.margin = min(2 * iterate.margin, 10.0)  # The steps missed columns that matter.
                     T["diverge"] += 1
-            if space.should_climb(iterate.work):
-                timed("primal", lambda: incumbent.offer_slots(round_point(relaxation, iterate.point), 10))
-            iterate.alive &= iterate.loss < iterate.dual - incumbent.target
+            if space.should_climb(iterate.work - started):
+                timed("primal", lambda: incumbent.offer_slots(round_point(relaxation, iterate.point)))
+            iterate.alive[iterate.loss >= iterate.dual - incumbent.target] = False
             if self.bound <= incumbent.target or not timed("propagate", propagate, relaxation.boxes, iterate.alive):
                 return []
             if is_root and O.verbose > 1:
@@ -97,7 +104,7 @@ class CutBranch:
         merit = timed("choose", threshold_merits, relaxation, iterate.point, iterate.alive)
         if merit.max() <= 0:
             return self._hand_over(iterate)
-        slot = int((merit ** (1 - O.cpc) * relaxation.pseudo_costs.scale(slice(None), merit) ** O.cpc).argmax())
+        slot = int(relaxation.pseudo_costs.scale(slice(None), merit).argmax())
         axis = relaxation.boxes.slot_axis[slot]
         first, end = relaxation.boxes.axis_start[axis : axis + 2]
         sides = [(first, slot), (slot, end)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, lean_kernel
+from treeopt.jit import lean_kernel, subkernel
 from treeopt.search.cuts.boxes import Boxes
 from treeopt.search.cuts.rows import RunRows
 
@@ -26,100 +26,154 @@ class Core(NamedTuple):
     multiplier: np.ndarray  # (rows,)
     origin: np.ndarray  # (rows,) the full row; TREE or ORDER for the rows that are implied there
 
+    def with_new_rows(self, n_rows: int, n_entries: int) -> "Core":
+        """The same columns, and room for rows."""
+        return Core(
+            *self[:3],
+            np.zeros(n_rows + 1, np.uint32),
+            np.empty(n_entries, np.uint32),
+            np.empty(n_entries, np.float32),
+            *np.empty((2, n_rows), np.float32),
+            np.empty(n_rows, np.int32),
+        )
+
 
 ALWAYS, NEVER = -1, -2
 TREE, ORDER = -1, -2
-_WEIGHTY = 1e-4
+WEIGHTY = 1e-4  # A column with less weight counts as 0.
+_LOOSE = 0.05  # An unpriced row with this much slack is left out.
 
 
-@kernel
 def make_core(
     boxes: Boxes,
     rows: RunRows,
     side: np.ndarray,
-    multiplier: np.ndarray,
+    cost: np.ndarray,
     slack: np.ndarray,
     point: np.ndarray,
     loss: np.ndarray,
-    step: float,
     margin: float,
-    loose: float,
 ) -> Core:
-    """Columns are left out when their loss times `step` is over `margin`, rows when `loose`.
+    """Columns that lose `margin` more than the point does are left out.
 
-    The rows of `side` come before `rows` in `multiplier` and `slack`.
+    The rows of `side` come before `rows` in `cost` and `slack`.
     """
-    n_leaves, n_side, runs = boxes.tree_start[-1], len(side), rows.runs
-    place = np.empty(len(point) + 1, np.int32)
-    centre, aim = np.empty(len(point), np.float32), np.empty(len(point), np.float32)
-    most_rows = len(boxes.tree_start) + len(boxes.slot_axis) + len(slack)
-    start, origin = np.empty(most_rows + 1, np.uint32), np.empty(most_rows, np.int32)
-    limit, scaled = np.empty(most_rows, np.float32), np.empty(most_rows, np.float32)
+    n_side, place = len(side), np.empty(len(point) + 1, np.int32)
+    centre, aim = np.empty((2, len(point)), np.float32)
+    chosen = np.flatnonzero(((cost > 0) | (slack < _LOOSE))[n_side:])
+    _choose_leaves(boxes, point, loss, margin, place, centre, aim)
+    n_entries = 2 * len(point) * (1 + n_side) + _count_entries(boxes, rows, chosen, place)
+    n_rows = len(boxes.tree_start) + len(boxes.slot_axis) + n_side + len(chosen)
+    core = Core(place, centre, aim, *[place] * 6).with_new_rows(n_rows, n_entries)
+    n_rows, size = _add_trees_and_axes(boxes, point, loss, margin, core)
+    n_rows = _add_rows(boxes, rows, chosen, cost, n_side, core, n_rows)
+    if n_side:
+        n_rows = _add_side_rows(boxes, side, slack[:n_side] + side @ point, cost, size, core, n_rows)
+    n_entries = int(core.start[n_rows])
+    sizes = len(place), size, size, n_rows + 1, n_entries, n_entries, n_rows, n_rows, n_rows
+    return Core(*(array[:size] for array, size in zip(core, sizes, strict=True)))
 
+
+@lean_kernel
+def _choose_leaves(
+    boxes: Boxes,
+    point: np.ndarray,
+    loss: np.ndarray,
+    margin: float,
+    place: np.ndarray,
+    centre: np.ndarray,
+    aim: np.ndarray,
+) -> None:
     size = 0
-    for leaf in range(n_leaves):
-        place[leaf] = size
-        size += (loss[leaf] * step < margin) | ((point[leaf] > _WEIGHTY) & (loss[leaf] < np.inf))
-    place[n_leaves] = size  # The first slot of an axis is in no row, so its place is free.
-    most_entries = 2 * len(point) * (1 + len(side))
-    for row in range(len(rows.limit)):
-        if multiplier[n_side + row] > 0 or slack[n_side + row] < loose:
-            for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
-                first, end = np.uint32(runs[run, 0]), np.uint32(runs[run, 1])
-                most_entries += place[end] - place[first] if first < n_leaves else 1
-    column, coefficient = np.empty(most_entries, np.uint32), np.empty(most_entries, np.float32)
-
-    n_rows = n_entries = start[0] = 0
     for tree in range(len(boxes.tree_start) - 1):
-        weight, mean_loss = 1e-9, 0.0
-        for leaf in range(boxes.tree_start[tree], boxes.tree_start[tree + 1]):
-            if place[leaf + 1] > place[leaf]:
-                centre[place[leaf]], aim[place[leaf]] = point[leaf], point[leaf] - step * loss[leaf]
-                weight += point[leaf]
-                mean_loss += point[leaf] * loss[leaf]
-        for k in range(place[boxes.tree_start[tree]], place[boxes.tree_start[tree + 1]]):
-            aim[k] += step * mean_loss / weight
-            column[n_entries], coefficient[n_entries] = k, 1.0
-            n_entries += 1
-        limit[n_rows], scaled[n_rows], origin[n_rows], start[n_rows + 1] = 1.0, 0.0, TREE, n_entries
-        n_rows += 1
+        first, end = np.uint32(boxes.tree_start[tree]), np.uint32(boxes.tree_start[tree + 1])
+        weight, usual = 1e-9, 0.0
+        for leaf in range(first, end):
+            if point[leaf] > WEIGHTY and loss[leaf] < np.inf:
+                weight, usual = weight + point[leaf], usual + point[leaf] * loss[leaf]
+        usual /= weight
+        for leaf in range(first, end):
+            place[leaf], gain = size, usual - loss[leaf]
+            centre[size], aim[size] = point[leaf], point[leaf] + gain
+            size += (gain > -margin) | ((point[leaf] > WEIGHTY) & (gain > -np.inf))
+    place[boxes.tree_start[-1]] = size  # The first slot of an axis is in no row, so this is free.
+
+
+@lean_kernel
+def _count_entries(boxes: Boxes, rows: RunRows, chosen: np.ndarray, place: np.ndarray) -> int:
+    n_leaves, runs, count = boxes.tree_start[-1], rows.runs, 0
+    for row in chosen:
+        for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
+            first, end = np.uint32(runs[run, 0]), np.uint32(runs[run, 1])
+            count += place[end] - place[first] if first < n_leaves else 1
+    return count
+
+
+@lean_kernel
+def _add_trees_and_axes(
+    boxes: Boxes, point: np.ndarray, loss: np.ndarray, margin: float, core: Core
+) -> tuple[int, int]:
+    """Add the thresholds' columns and the implied rows; return the numbers of rows and columns."""
+    n_leaves, n_rows, place, aim = boxes.tree_start[-1], len(boxes.tree_start) - 1, core.place, core.aim
+    size = n_entries = np.int64(place[n_leaves])
+    for k in range(size):
+        core.column[k], core.coefficient[k] = k, 1.0
+    for tree in range(n_rows):
+        core.start[tree + 1] = place[boxes.tree_start[tree + 1]]
+        core.limit[tree], core.multiplier[tree], core.origin[tree] = 1.0, 0.0, TREE
 
     for axis in range(len(boxes.axis_start) - 1):
         first, end = n_leaves + boxes.axis_start[axis], n_leaves + boxes.axis_start[axis + 1]
-        first_column, previous, worth = size, -1, 0.0
+        first_column, previous, usual = size, -1, 0.0
         for slot in range(first, end):
-            weight = (point[slot] if slot > first else 1.0) - (point[slot + 1] if slot + 1 < end else 0.0)
+            weight = point[slot] - (point[slot + 1] if slot + 1 < end else 0.0)
+            usual += weight * loss[slot] if weight > WEIGHTY and loss[slot] < np.inf else 0.0
+        for slot in range(first, end):
+            weight = point[slot] - (point[slot + 1] if slot + 1 < end else 0.0)
             if slot > first:
                 place[slot] = ALWAYS if previous < 0 else NEVER
-            if loss[slot] * step >= margin and (weight <= _WEIGHTY or loss[slot] == np.inf):
+            if loss[slot] - usual >= margin and (weight <= WEIGHTY or loss[slot] == np.inf):
                 continue
             if previous >= 0:
                 for between in range(previous + 1, slot + 1):
                     place[between] = size
-                centre[size], aim[size] = point[slot], point[slot] - step * loss[slot] - worth
+                core.point[size], aim[size] = point[slot], point[slot] + loss[previous] - loss[slot]
                 if size > first_column:  # The slot between two columns has no negative weight.
-                    column[n_entries], coefficient[n_entries] = size - 1, -1.0
-                    column[n_entries + 1], coefficient[n_entries + 1] = size, 1.0
+                    core.column[n_entries], core.coefficient[n_entries] = size - 1, -1.0
+                    core.column[n_entries + 1], core.coefficient[n_entries + 1] = size, 1.0
                     n_entries += 2
-                    empty = centre[size - 1] - centre[size] <= _WEIGHTY
-                    scaled[n_rows] = -worth if empty else 0.0
-                    aim[size - 1] += scaled[n_rows]
-                    aim[size] -= scaled[n_rows]
-                    limit[n_rows], origin[n_rows], start[n_rows + 1] = 0.0, ORDER, n_entries
+                    is_empty = core.point[size - 1] - core.point[size] <= WEIGHTY
+                    cost = max(loss[previous] - usual, 0.0) if is_empty else 0.0
+                    aim[size - 1] += cost
+                    aim[size] -= cost
+                    core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = 0, cost, ORDER
                     n_rows += 1
+                    core.start[n_rows] = n_entries
                 size += 1
-            previous, worth = slot, -step * loss[slot]
+            previous = slot
+    return n_rows, size
 
-    for row in range(len(rows.limit)):
-        cost = multiplier[n_side + row] * step
-        if cost == 0 and slack[n_side + row] >= loose:
-            continue
-        begin, room, most = n_entries, rows.limit[row], 0.0
+
+@lean_kernel
+def _add_rows(
+    boxes: Boxes,
+    rows: RunRows,
+    chosen: np.ndarray,
+    cost: np.ndarray,
+    n_side: int,
+    core: Core,
+    n_rows: int,
+) -> int:
+    n_leaves, runs, place = boxes.tree_start[-1], rows.runs, core.place
+    column, coefficient = core.column, core.coefficient
+    for row in chosen:
+        begin = n_entries = np.int64(core.start[n_rows])
+        room, most = np.int64(rows.limit[row]), 0
         for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
             first, factor = np.uint32(runs[run, 0]), runs[run, 2]
             if first < n_leaves:
                 for k in range(place[first], place[np.uint32(runs[run, 1])]):
-                    column[n_entries], coefficient[n_entries] = k, factor
+                    column[np.uint64(n_entries)], coefficient[np.uint64(n_entries)] = k, factor
                     most += factor
                     n_entries += 1
             elif place[first] == ALWAYS:
@@ -132,46 +186,48 @@ def make_core(
                 column[n_entries], coefficient[n_entries] = place[first], factor
                 most += max(factor, 0)
                 n_entries += 1
-        if (cost == 0 and most <= room) or (n_entries == begin and room == 0):
-            n_entries = begin
-            continue
-        limit[n_rows], scaled[n_rows], origin[n_rows] = room, cost, n_side + row
-        n_rows += 1
-        start[n_rows] = n_entries
+        core.limit[n_rows], core.multiplier[n_rows] = room, cost[n_side + row]
+        core.origin[n_rows], core.start[n_rows + 1] = n_side + row, n_entries
+        n_rows += ((cost[n_side + row] > 0) | (most > room)) & ((n_entries > begin) | (room != 0))
+    return n_rows
 
-    for row in range(n_side):
-        begin, room = n_entries, slack[row]
-        for i in range(size):
-            column[begin + i], coefficient[begin + i] = i, 0.0
-        for full in range(len(point)):
-            room += side[row, full] * point[full]
-            if full < n_leaves:
-                if place[full + 1] > place[full]:
-                    coefficient[begin + place[full]] = side[row, full]
-            elif full - n_leaves == boxes.axis_start[boxes.slot_axis[full - n_leaves]]:
-                room -= side[row, full]
-            elif place[full] == ALWAYS:
-                room -= side[row, full]
-            elif place[full] != NEVER:
-                coefficient[begin + place[full]] += side[row, full]
-        for i in range(size):
-            column[n_entries], coefficient[n_entries] = i, coefficient[begin + i]
+
+@lean_kernel
+def _add_side_rows(
+    boxes: Boxes,
+    side: np.ndarray,
+    limit: np.ndarray,
+    cost: np.ndarray,
+    size: int,
+    core: Core,
+    n_rows: int,
+) -> int:
+    coefficient = core.coefficient
+    for row in range(len(side)):
+        begin = n_entries = np.int64(core.start[n_rows])
+        core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = limit[row], cost[row], row
+        for k in range(size):
+            coefficient[begin + k] = 0.0
+        for column in range(side.shape[1]):
+            at = _core_column(boxes, core.place, column)
+            if at == ALWAYS:
+                core.limit[n_rows] -= side[row, column]
+            elif at != NEVER:
+                coefficient[begin + at] += side[row, column]
+        for k in range(size):
+            core.column[n_entries], coefficient[n_entries] = k, coefficient[begin + k]
             n_entries += coefficient[n_entries] != 0
-        limit[n_rows], scaled[n_rows], origin[n_rows] = room, multiplier[row] * step, row
         n_rows += 1
-        start[n_rows] = n_entries
+        core.start[n_rows] = n_entries
+    return n_rows
 
-    return Core(
-        place,
-        centre[:size],
-        aim[:size],
-        start[: n_rows + 1],
-        column[:n_entries],
-        coefficient[:n_entries],
-        limit[:n_rows],
-        scaled[:n_rows],
-        origin[:n_rows],
-    )
+
+@subkernel
+def _core_column(boxes: Boxes, place: np.ndarray, column: int) -> int:
+    slot = column - boxes.tree_start[-1]
+    if slot < 0:
+        return place[column] if place[column + 1] > place[column] else NEVER
+    return ALWAYS if slot == boxes.axis_start[boxes.slot_axis[slot]] else place[column]
 
 
 @lean_kernel
@@ -179,14 +235,9 @@ def read_core(
     boxes: Boxes, core: Core, step: float, multiplier: np.ndarray, point: np.ndarray
 ) -> None:
     """Copy the core's multipliers and point back to the full relaxation."""
-    n_leaves, place = boxes.tree_start[-1], core.place
     for row in range(len(core.origin)):
         if core.origin[row] >= 0:
             multiplier[core.origin[row]] = max(core.multiplier[row], 0.0) / step
     for column in range(len(point)):
-        if column < n_leaves:
-            at = place[column] if place[column + 1] > place[column] else NEVER
-        else:
-            slot = column - n_leaves
-            at = ALWAYS if slot == boxes.axis_start[boxes.slot_axis[slot]] else place[column]
+        at = _core_column(boxes, core.place, column)
         point[column] = min(max(core.point[at], 0.0), 1.0) if at >= 0 else at == ALWAYS

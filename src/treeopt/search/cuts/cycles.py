@@ -9,35 +9,54 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from treeopt.jit import kernel, subkernel
-from treeopt.search.cuts.boxes import Boxes
-from treeopt.search.cuts.rows import RunRows, empty_rows, first_rows
-from treeopt.search.cuts.rows import scramble
-from treeopt.search.tune import O
+from treeopt.search.cuts.boxes import FRACTIONAL, Boxes
+from treeopt.search.cuts.rows import MOST_NEW_ROWS, VIOLATED, RunRows, empty_rows, first_rows
 
-_UNIT = 512  # Distances are whole multiples of 1 / _UNIT, for a bucket queue.
-_FAR = 4 * _UNIT
-_MOST_EDGES = 1 << 18
+_UNIT = 256  # Distances are whole multiples of 1 / _UNIT, for a bucket queue.
+_HOP = 2  # is added to each tree's distance, in favour of short rows
+_RADIUS = _UNIT // 2
+_LONGEST_EDGE = 0.7
+_MOST_HOPS, _MOST_EDGES, _MOST_USES = 23, 1 << 17, 10
+_EFFORT = 50_000  # arcs to scan in one round
 _ONE = np.uint64(1)
+# What is known of a slot that a search has reached. Its depth is 0 until its distance is final.
+_DISTANCE, _SIDE, _PARENT, _EDGE, _DEPTH = range(5)
 
 
 def find_cycles(
-    boxes: Boxes, point: np.ndarray, random: np.random.Generator
+    boxes: Boxes,
+    point: np.ndarray,
+    contested: np.ndarray,
+    alive: np.ndarray,
+    random: np.random.Generator,
 ) -> tuple[RunRows, float]:
     """Violated odd cycles, and the work."""
-    above = point[boxes.tree_start[-1] :]
-    fractional = (above > O.eps) & (above < 1 - O.eps)
+    fractional = contested[0::2] | contested[1::2]
     edges = np.empty((_MOST_EDGES, 4), np.int32)
-    edges = edges[: _list_edges(boxes, point, fractional, O.eps, O.reach, O.hop, edges)]
-    rows = empty_rows(O.ncy, 100 * O.ncy)
+    edges = edges[: _list_edges(boxes, point, fractional, edges)]
+    longest = int((1 - VIOLATED) * _UNIT)
+    length = np.full(len(edges), longest, np.int32)
+    cycles = np.empty((len(edges), _MOST_HOPS + 1), np.int32)
     sources = random.permutation(np.flatnonzero(fractional))
-    found, effort = _write_cycles(boxes, edges, sources, O.least, O.effort, O.cyreuse, rows)
-    return first_rows(rows, found), 50 + 0.08 * len(edges) + 0.003 * effort + found
+    effort = _close_cycles(len(fractional), edges, sources, length, cycles)
+    violated = np.flatnonzero(length < longest)
+    rows = empty_rows(MOST_NEW_ROWS, 100 * MOST_NEW_ROWS)
+    found = _write_rows(boxes, alive, edges, cycles, violated[np.argsort(length[violated])], rows)
+    return first_rows(rows, found), 50 + 0.1 * len(edges) + 0.01 * effort + 2 * found
 
 
 @subkernel
-def _implies(slot_axis: np.ndarray, literal: int, other: int) -> bool:
-    same_side = (slot_axis[literal >> 1] == slot_axis[other >> 1]) & ((literal ^ other) & 1 == 0)
-    return same_side & ((literal == other) | ((literal > other) == (literal & 1)))
+def _implying(boxes: Boxes, literal: int) -> tuple[int, int]:
+    """The least and the greatest literal of the same side that implies this one."""
+    axis = boxes.slot_axis[literal >> 1]
+    if literal & 1:
+        return np.int64(literal), 2 * boxes.axis_start[axis + 1] - 1
+    return 2 * boxes.axis_start[axis], np.int64(literal)
+
+
+@subkernel
+def _is_among(literal: int, among: tuple[int, int]) -> bool:
+    return (among[0] <= literal) & (literal <= among[1]) & ((literal ^ among[0]) & 1 == 0)
 
 
 @kernel
@@ -45,9 +64,6 @@ def _list_edges(
     boxes: Boxes,
     point: np.ndarray,
     fractional: np.ndarray,
-    least: float,
-    reach: float,
-    hop: int,
     edges: np.ndarray,
 ) -> int:
     """Fill in (literal, literal, tree, distance). With tree -1, the first implies the second."""
@@ -72,7 +88,7 @@ def _list_edges(
     for tree in range(len(boxes.tree_start) - 1):
         n_used = n_weighty = 0
         for leaf in range(boxes.tree_start[tree], boxes.tree_start[tree + 1]):
-            if point[leaf] > least and n_weighty < 64:
+            if point[leaf] > FRACTIONAL and n_weighty < 64:
                 for k in range(start[leaf], start[leaf + 1]):
                     literal = literals[k]
                     if fractional[literal >> 1]:
@@ -85,8 +101,9 @@ def _list_edges(
         for i in range(n_used):
             above = point[n_leaves + (used[i] >> 1)]
             within[i], weight[i] = 0, above if used[i] & 1 else 1 - above
+            implying = _implying(boxes, used[i])
             for j in range(n_used):
-                if _implies(slot_axis, used[j], used[i]):
+                if _is_among(used[j], implying):
                     within[i] |= own[j]
             for j in range(i):
                 both = within[i] & within[j]
@@ -95,75 +112,32 @@ def _list_edges(
                     while both:
                         distance -= 2 * leaf_weight[trailing_zeros(both)]
                         both &= both - _ONE
-                    if distance < reach and count < len(edges):
+                    if distance < _LONGEST_EDGE and count < len(edges):
                         edges[count, 0], edges[count, 1], edges[count, 2] = used[i], used[j], tree
-                        edges[count, 3] = int(max(distance, 0.0) * _UNIT + 0.5) + hop
+                        edges[count, 3] = int(max(distance, 0.0) * _UNIT + 0.5) + _HOP
                         count += 1
     return count
 
 
-@subkernel
-def _write_row(boxes: Boxes, edges: np.ndarray, cycle: np.ndarray, rows: RunRows, row: int) -> bool:
-    """Write half of `-sum(distances) <= -1`; false if there is no room."""
-    n_leaves, runs, start = boxes.tree_start[-1], rows.runs, boxes.literal_start
-    size, twice_limit = np.int64(rows.start[row]), -1
-    begin = size
-    if size + len(cycle) > len(runs):
-        return False
-    for edge in cycle:  # Each threshold is in two edges, so its coefficient is even.
-        for end in range(2):
-            literal = edges[edge, end]
-            factor = 1 if end == 0 and edges[edge, 2] < 0 else -1
-            if not literal & 1:
-                twice_limit, factor = twice_limit - factor, -factor
-            column, at = n_leaves + (literal >> 1), begin
-            while at < size and runs[at, 0] != column:
-                at += 1
-            if at == size:
-                runs[at, 0], runs[at, 1], runs[at, 2] = column, column + 1, 0
-                size += 1
-            runs[at, 2] += factor
-    end_thresholds, size = size, begin
-    for at in range(begin, end_thresholds):
-        runs[size, 0], runs[size, 1], runs[size, 2] = runs[at, 0], runs[at, 1], runs[at, 2] // 2
-        size += runs[size, 2] != 0
-    for edge in cycle:
-        tree = edges[edge, 2]
-        if tree < 0:
-            continue
-        first, end = boxes.tree_start[tree], boxes.tree_start[tree + 1]
-        if size + end - first > len(runs):
-            return False
-        for leaf in range(first, end):
-            found = 0
-            for k in range(np.uint32(start[leaf]), np.uint32(start[leaf + 1])):
-                found += _implies(boxes.slot_axis, boxes.literals[k], edges[edge, 0])
-                found += _implies(boxes.slot_axis, boxes.literals[k], edges[edge, 1])
-            runs[size, 0], runs[size, 1], runs[size, 2] = leaf, leaf + 1, 1
-            size += found == 2
-    rows.start[row + 1], rows.limit[row] = size, twice_limit // 2
-    return True
-
-
 @kernel
-def _write_cycles(
-    boxes: Boxes,
+def _close_cycles(
+    n_slots: int,
     edges: np.ndarray,
     sources: np.ndarray,
-    least: float,
-    effort: int,
-    reuse: int,
-    rows: RunRows,
-) -> tuple[int, int]:
-    """Search shortest paths from each source until some literal and its negation are both near."""
-    n_slots = len(boxes.slot_axis)
-    start = np.zeros(n_slots + 2, np.int32)
+    length: np.ndarray,
+    cycles: np.ndarray,
+) -> int:
+    """For each edge, the shortest odd cycle that it closes in some tree of shortest paths.
+
+    A row of `cycles` holds the number of edges and then the edges. Returns the effort spent.
+    """
+    start = np.zeros(n_slots + 2, np.uint32)
     for edge in range(len(edges)):
         start[(edges[edge, 0] >> 1) + 2] += 1
         start[(edges[edge, 1] >> 1) + 2] += 1
     for slot in range(n_slots):
         start[slot + 2] += start[slot + 1]
-    arcs = np.empty((2 * len(edges), 3), np.int32)  # from a slot's even literal: to, distance, edge
+    arcs = np.empty((2 * len(edges), 3), np.uint32)  # from a slot's even literal: to, distance, edge
     for edge in range(len(edges)):
         for end in range(2):
             literal = edges[edge, end]
@@ -172,66 +146,123 @@ def _write_cycles(
             arcs[arc, 0] = edges[edge, 1 - end] ^ (literal & 1)
             arcs[arc, 1], arcs[arc, 2] = edges[edge, 3], edge
 
-    distance, uses = np.empty(2 * n_slots, np.int32), np.zeros(n_slots, np.int32)
-    for literal in range(len(distance)):
-        distance[literal] = _FAR
-    came_by, cycle = np.empty((2 * n_slots, 2), np.int32), np.empty(2 * n_slots + 1, np.int32)
-    bucket, queued = np.empty(_UNIT, np.int32), np.empty((2 * len(arcs) + 1, 2), np.int32)
-    seen = np.zeros(1 << 14, np.uint64)
-    count = spent = 0
+    reached = np.empty((n_slots, 5), np.uint32)
+    for slot in range(n_slots):
+        reached[slot, _DISTANCE], reached[slot, _DEPTH] = _RADIUS, 0
+    bucket, queued = np.empty(_RADIUS, np.uint32), np.empty((len(arcs) + 3, 2), np.uint32)
+    closing = np.empty((len(arcs) + 1, 2), np.uint32)  # slot, arc
+    spent = 0
     for source in sources:
-        if count == len(rows.limit) or spent > effort:
+        if spent > _EFFORT:
             break
-        if uses[source] >= reuse:
-            continue
-        for level in range(_UNIT):
-            bucket[level] = -1
-        distance[2 * source] = bucket[0] = 0
-        queued[0, 0], queued[0, 1], came_by[2 * source, 0] = 2 * source, -1, -1
-        n_queued, level, shortest, meeting = 1, 0, int((1 - least) * _UNIT), -1
-        closing = 0
-        while 2 * level < shortest:
-            item = bucket[level]
-            if item < 0:
-                level += 1
-                continue
-            literal, bucket[level] = queued[item, 0], queued[item, 1]
-            if distance[literal] != level:
-                continue
-            first, end = np.uint32(start[literal >> 1]), np.uint32(start[(literal >> 1) + 1])
-            spent += np.int64(end - first)
-            for arc in range(first, end):
-                to, through = np.uint32(arcs[arc, 0] ^ (literal & 1)), level + arcs[arc, 1]
-                opposite = np.uint32(distance[to ^ 1])  # Large for a literal that is ruled out.
-                if through + opposite < shortest and distance[to] >= 0:
-                    shortest, meeting, closing = through + opposite, np.int64(literal), np.int64(arc)
-                if (through < distance[to]) & (2 * through < shortest):
-                    distance[to], came_by[to, 0], came_by[to, 1] = through, literal, arcs[arc, 2]
-                    queued[n_queued, 0], queued[n_queued, 1] = to, bucket[through]
-                    bucket[through] = n_queued
-                    n_queued += 1
+        for level in range(_RADIUS):
+            bucket[level] = 0
+        reached[source, _DISTANCE] = reached[source, _SIDE] = 0
+        reached[source, _PARENT] = source
+        bucket[0], queued[1, 0], queued[1, 1], n_queued, n_closing = 1, source, 0, 1, 0
+        for level in range(_RADIUS):
+            while bucket[level]:
+                slot, bucket[level] = queued[bucket[level], 0], queued[bucket[level], 1]
+                if reached[slot, _DEPTH]:
+                    continue
+                reached[slot, _DEPTH] = reached[reached[slot, _PARENT], _DEPTH] + 1
+                spent += np.int64(start[slot + 1] - start[slot])
+                for arc in range(start[slot], start[slot + 1]):
+                    to, side = arcs[arc, 0] >> 1, (arcs[arc, 0] & 1) ^ reached[slot, _SIDE]
+                    closing[n_closing, 0], closing[n_closing, 1] = slot, arc
+                    n_closing += (reached[to, _DEPTH] > 0) & (reached[to, _SIDE] != side)
+                    through = level + arcs[arc, 1]
+                    if through < reached[to, _DISTANCE]:
+                        reached[to, _DISTANCE], reached[to, _SIDE] = through, side
+                        reached[to, _PARENT], reached[to, _EDGE] = slot, arcs[arc, 2]
+                        n_queued += 1
+                        queued[n_queued, 0], queued[n_queued, 1] = to, bucket[through]
+                        bucket[through] = n_queued
 
-        length, key = 0, np.uint64(0)
-        if meeting >= 0:  # The two paths may share a start, which is no part of the cycle.
-            literal, other = meeting, np.int64(arcs[closing, 0] ^ (meeting & 1) ^ 1)
-            while literal >= 0:
-                distance[literal], literal = -2, came_by[literal, 0]
-            fork, cycle[0], length = other, arcs[closing, 2], 1
-            while distance[fork] != -2:
-                fork = came_by[fork, 0]
-            for side in range(2):
-                literal = other if side else meeting
-                while literal != fork:
-                    cycle[length] = came_by[literal, 1]
-                    uses[literal >> 1] += 1
-                    length, literal = length + 1, came_by[literal, 0]
-            for k in range(length):
-                key += scramble(cycle[k])
-        for item in range(n_queued):
-            distance[queued[item, 0]] = _FAR
-        if meeting < 0:  # No short cycle passes here, so later searches need not either.
-            distance[2 * source] = distance[2 * source + 1] = -1
-        elif seen[key >> np.uint64(50)] != key:
-            seen[key >> np.uint64(50)] = key
-            count += _write_row(boxes, edges, cycle[:length], rows, count)
-    return count, spent
+        for k in range(n_closing):
+            arc = closing[k, 1]
+            first, second, edge = np.int64(closing[k, 0]), np.int64(arcs[arc, 0] >> 1), arcs[arc, 2]
+            total = np.int64(reached[first, _DISTANCE] + reached[second, _DISTANCE] + arcs[arc, 1])
+            a, b, hops = first, second, 1
+            while a != b and total - 2 * np.int64(reached[a, _DISTANCE]) < length[edge]:
+                deeper = a if reached[a, _DEPTH] >= reached[b, _DEPTH] else b
+                a, b, hops = np.int64(reached[deeper, _PARENT]), a + b - deeper, hops + 1
+            total -= 2 * np.int64(reached[a, _DISTANCE])
+            if a == b and total < length[edge] and hops <= _MOST_HOPS:
+                length[edge], cycles[edge, 0], cycles[edge, hops] = total, hops, edge
+                for end in range(2):
+                    at = second if end else first
+                    while at != a:
+                        hops -= 1
+                        cycles[edge, hops], at = reached[at, _EDGE], np.int64(reached[at, _PARENT])
+        for k in range(1, n_queued + 1):
+            reached[queued[k, 0], _DISTANCE], reached[queued[k, 0], _DEPTH] = _RADIUS, 0
+    return spent
+
+
+@kernel
+def _write_rows(
+    boxes: Boxes,
+    alive: np.ndarray,
+    edges: np.ndarray,
+    cycles: np.ndarray,
+    order: np.ndarray,
+    rows: RunRows,
+) -> int:
+    """Write half of `-sum(distances) <= -1` for cycles that share few edges; count the rows."""
+    n_leaves, runs, start = boxes.tree_start[-1], rows.runs, boxes.literal_start
+    uses, count = np.zeros(len(edges), np.int32), 0
+    for cycle in order:
+        hops, most_runs, most_uses, least_uses = cycles[cycle, 0], 0, 0, 1
+        for k in range(1, hops + 1):
+            edge = cycles[cycle, k]
+            tree = edges[edge, 2]
+            most_runs += 2
+            if tree >= 0:
+                most_runs += boxes.tree_start[tree + 1] - boxes.tree_start[tree]
+                most_uses, least_uses = max(most_uses, uses[edge]), min(least_uses, uses[edge])
+        begin = size = np.int64(rows.start[count])
+        if count == len(rows.limit) or size + most_runs > len(runs):
+            break
+        if most_uses >= _MOST_USES or least_uses:
+            continue
+
+        twice_limit = -1
+        for k in range(1, hops + 1):  # Each threshold is in two edges, so its coefficient is even.
+            edge = cycles[cycle, k]
+            uses[edge] += 1
+            for end in range(2):
+                literal = edges[edge, end]
+                factor = 1 if end == 0 and edges[edge, 2] < 0 else -1
+                if not literal & 1:
+                    twice_limit, factor = twice_limit - factor, -factor
+                column, at = n_leaves + (literal >> 1), begin
+                while at < size and runs[at, 0] != column:
+                    at += 1
+                if at == size:
+                    runs[at, 0], runs[at, 1], runs[at, 2] = column, column + 1, 0
+                    size += 1
+                runs[at, 2] += factor
+        end_thresholds, size = size, begin
+        for at in range(begin, end_thresholds):
+            runs[size, 0], runs[size, 1], runs[size, 2] = runs[at, 0], runs[at, 1], runs[at, 2] // 2
+            size += runs[size, 2] != 0
+        for k in range(1, hops + 1):
+            edge = cycles[cycle, k]
+            tree = edges[edge, 2]
+            if tree >= 0:
+                u, v = _implying(boxes, edges[edge, 0]), _implying(boxes, edges[edge, 1])
+                previous_end = -1
+                for leaf in range(boxes.tree_start[tree], boxes.tree_start[tree + 1]):
+                    if alive[leaf]:
+                        found = 0
+                        for i in range(np.uint32(start[leaf]), np.uint32(start[leaf + 1])):
+                            found += _is_among(boxes.literals[i], u) + _is_among(boxes.literals[i], v)
+                        if found == 2:
+                            if leaf != previous_end:
+                                runs[size, 0], runs[size, 2] = leaf, 1
+                                size += 1
+                            runs[size - 1, 1] = previous_end = leaf + 1
+        rows.start[count + 1], rows.limit[count] = size, twice_limit // 2
+        count += 1
+    return count

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeopt.search.cuts.boxes import find_contested
 from treeopt.search.cuts.cliques import find_cliques
-from treeopt.search.cuts.core import make_core, read_core
+from treeopt.search.cuts.core import WEIGHTY, make_core, read_core
 from treeopt.search.cuts.cycles import find_cycles
 from treeopt.search.cuts.pricing import price
-from treeopt.search.cuts.proximal import sort_rows, take_steps
+from treeopt.search.cuts.proximal import take_steps
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows, take_rows, tidy_rows
+from treeopt.search.incumbent import ROUNDING
 from treeopt.search.tune import O, timed, T
 
 
@@ -27,6 +29,11 @@ class Snapshot(NamedTuple):
     @property
     def nbytes(self) -> int:
         return 1500 + sum(array.nbytes for array in (*self.cuts, *self[1:-1]))
+
+    def full_point(self, n_columns: int) -> np.ndarray:
+        point = np.zeros(n_columns)
+        point[self.weighty] = self.point
+        return point
 
 
 def first_snapshot(relaxation: Relaxation) -> Snapshot:
@@ -49,8 +56,7 @@ class Iterate:
         self.multiplier = np.zeros(self._n_fixed + len(cuts.limit))
         self.multiplier[snapshot.priced] = snapshot.multiplier
         self.multiplier /= self.step
-        self.point, self.loss = np.zeros(len(alive)), np.empty(len(alive))
-        self.point[snapshot.weighty] = snapshot.point
+        self.point, self.loss = snapshot.full_point(len(alive)), np.empty(len(alive))
         self.margin = O.margin
         self.work = 0.0
         self._evaluate()
@@ -70,36 +76,37 @@ class Iterate:
         self.dual = constant + timed("price", price,
             relaxation.boxes, objective, self._rows, self.multiplier[n_side:], self.alive, self.loss
         )
-        self.work += 30 + 0.003 * len(self._rows.runs) + 0.005 * len(self.point)
+        self.dual += ROUNDING * self.multiplier.sum()
+        self.work += 60 + 0.003 * len(self._rows.runs) + 0.005 * len(self.point)
+
+    def _scaled_loss(self) -> np.ndarray:
+        return np.where(self.alive, self.step * self.loss, np.inf)
 
     def improve(self) -> None:
         boxes, side = self.relaxation.boxes, self.relaxation.side
-        self.loss[~self.alive] = np.inf
-        core = timed("core", make_core,
-            boxes, self._rows, side, self.multiplier, self._slack, self.point, self.loss, self.step, self.margin, O.loose
-        )
-        core = timed("sort", sort_rows, core)
-        timed("steps", take_steps, core, O.passes, O.omega, O.h0, O.gamma)
-        self.size = len(core.aim), len(core.limit), len(core.column)
+        cost, loss = self.step * self.multiplier, self._scaled_loss()
+        core = timed("core", make_core, boxes, self._rows, side, cost, self._slack, self.point, loss, self.margin)
+        core, work = timed("steps", take_steps, core)
+        self.size = len(core.aim), len(core.limit), len(core.column)  # DEV
         read_core(boxes, core, self.step, self.multiplier, self.point)
-        self.work += O.passes * (0.0007 * len(core.column) + 0.003 * len(core.limit))
-        self.work += 0.006 * len(self._rows.runs)
+        self.work += work + 0.006 * len(self._rows.runs)
         self._evaluate()
 
     def separate(self) -> None:
         """Replace the cuts that have gone slack by violated ones."""
         relaxation = self.relaxation
         boxes, random = relaxation.boxes, relaxation.random
-        self.loss[~self.alive] = np.inf
-        cliques, clique_work = timed("clique", find_cliques, boxes, self.point, self.loss * self.step, random)
-        cycles, cycle_work = timed("cycle", find_cycles, boxes, self.point, random)
+        contested = np.zeros(2 * len(boxes.slot_axis), np.bool_)
+        find_contested(boxes, self.point, contested)
+        cliques, clique_work = timed("clique", find_cliques, boxes, self.point, contested, self._scaled_loss(), random)
+        cycles, cycle_work = timed("cycle", find_cycles, boxes, self.point, contested, self.alive, random)
         T["ncl"] += len(cliques.limit) * 1e-3; T["ncy"] += len(cycles.limit) * 1e-3; T["rounds"] += 1
         new = timed("join", tidy_rows, stack_rows([cliques, cycles]), self.alive, relaxation.n_leaves)
         timed("join", self._drop_slack_cuts)
         timed("join", self._set_cuts, stack_rows([self.cuts, new]))
         self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
         self._slack = np.append(self._slack, np.zeros(len(new.limit)))
-        self.work += clique_work + cycle_work
+        self.work += 300 + clique_work + cycle_work
         if O.lamstep and (priced := self.multiplier[len(relaxation.side):]).any():
             self.step *= np.clip((O.lamstep / (self.step * priced.sum() / np.count_nonzero(priced))) ** 0.5, 0.5, 2.0)
 
@@ -112,7 +119,7 @@ class Iterate:
     def snapshot(self) -> Snapshot:
         """Ends the iterate's life."""
         self._drop_slack_cuts()
-        priced, weighty = np.flatnonzero(self.multiplier), np.flatnonzero(self.point > 1e-4)
+        priced, weighty = np.flatnonzero(self.multiplier), np.flatnonzero(self.point > WEIGHTY)
         column_type = np.min_scalar_type(-len(self.point) - 1000)
         return Snapshot(
             self.cuts._replace(runs=self.cuts.runs.astype(column_type)),

@@ -8,13 +8,25 @@ import numpy as np
 from treeopt.jit import kernel, lean_kernel
 from treeopt.search.cuts.core import TREE, Core
 
-_LONG = 63
+_STEPS = 20
+_LONG = 63  # Longer rows need no sorting.
+# Both kinds of move overshoot a little, which converges sooner.
+_ROW_STRIDE, _POINT_STRIDE = np.float32(1.2), np.float32(1.4)
+_LEAST_CURVATURE = np.float32(1.5)  # for the columns that a move takes off their bounds
+
+
+def take_steps(core: Core) -> tuple[Core, float]:
+    """The improved core, with its rows in another order, and the work."""
+    ordered = core.with_new_rows(len(core.limit), len(core.column))
+    _sort_rows(core, ordered)
+    _iterate(ordered)
+    return ordered, _STEPS * (0.0007 * len(core.column) + 0.003 * len(core.limit))
 
 
 @kernel
-def sort_rows(core: Core) -> Core:
+def _sort_rows(core: Core, ordered: Core) -> None:
     """Order the rows by length and by whether they are priced, so that branches are predictable."""
-    n_rows, n_entries = len(core.limit), len(core.column)
+    n_rows = len(core.limit)
     key, cursor = np.empty(n_rows, np.uint32), np.zeros((2 * _LONG + 4, 2), np.uint32)
     for row in range(n_rows):
         length = np.int64(core.start[row + 1] - core.start[row])
@@ -25,47 +37,42 @@ def sort_rows(core: Core) -> Core:
     for k in range(1, len(cursor)):
         cursor[k, 0] += cursor[k - 1, 0]
         cursor[k, 1] += cursor[k - 1, 1]
-    start, origin = np.empty(n_rows + 1, np.uint32), np.empty(n_rows, np.int32)
-    column, coefficient = np.empty(n_entries, np.uint32), np.empty(n_entries, np.float32)
-    limit, multiplier = np.empty(n_rows, np.float32), np.empty(n_rows, np.float32)
     for row in range(n_rows):
         to, entry = cursor[key[row], 0], np.uint64(cursor[key[row], 1])
-        start[to], origin[to] = entry, core.origin[row]
-        limit[to], multiplier[to] = core.limit[row], core.multiplier[row]
+        ordered.start[to], ordered.origin[to] = entry, core.origin[row]
+        ordered.limit[to], ordered.multiplier[to] = core.limit[row], core.multiplier[row]
         for k in range(core.start[row], core.start[row + 1]):
-            column[entry], coefficient[entry] = core.column[k], core.coefficient[k]
+            ordered.column[entry], ordered.coefficient[entry] = core.column[k], core.coefficient[k]
             entry += np.uint64(1)
         cursor[key[row], 0], cursor[key[row], 1] = to + 1, entry
-    start[n_rows] = n_entries
-    return Core(core.place, core.point, core.aim, start, column, coefficient, limit, multiplier, origin)
+    ordered.start[n_rows] = len(core.column)
 
 
 @lean_kernel
-def take_steps(core: Core, passes: int, omega, h0, gamma) -> None:
+def _iterate(core: Core) -> None:
     start, column, coefficient, aim = core.start, core.column, core.coefficient, core.aim
     zero, one = np.float32(0), np.float32(1)
-    omega, h0, gamma = np.float32(omega), np.float32(h0), np.float32(gamma)
-    for _ in range(passes):
+    for _ in range(_STEPS):
         for row in range(len(core.limit)):
-            excess, curvature = -core.limit[row], h0
+            excess, curvature = -core.limit[row], _LEAST_CURVATURE
             k, end = np.uint64(start[row]), np.uint64(start[row + 1])
             while k < end:
                 value, factor = aim[column[k]], coefficient[k]
                 clipped = value if value > zero else zero
                 clipped = clipped if clipped < one else one
                 excess += factor * clipped
-                curvature += np.float32(clipped == value) * factor * factor
+                curvature += factor * factor if clipped == value else zero
                 k += np.uint64(1)
-            change = omega * excess / curvature
-            if core.origin[row] != TREE:
-                change = max(change, -core.multiplier[row])
+            change = _ROW_STRIDE * excess / curvature
+            least = -core.multiplier[row] if core.origin[row] != TREE else change
+            change = change if change > least else least
             if change != zero:
                 core.multiplier[row] += change
                 k = np.uint64(start[row])
                 while k < end:
                     aim[column[k]] -= change * coefficient[k]
                     k += np.uint64(1)
-        for k in range(len(aim)):
-            move = gamma * (min(max(aim[k], zero), one) - core.point[k])
-            core.point[k] += move
-            aim[k] += move
+        for at in range(len(aim)):
+            move = _POINT_STRIDE * (min(max(aim[at], zero), one) - core.point[at])
+            core.point[at] += move
+            aim[at] += move

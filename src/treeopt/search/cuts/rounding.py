@@ -3,17 +3,14 @@
 import numpy as np
 
 from treeopt.jit import lean_kernel
-from treeopt.search.cuts.boxes import Boxes
+from treeopt.search.cuts.boxes import FRACTIONAL, Boxes
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.node import ORIGIN
-from treeopt.search.tune import O
-
-_WHOLE = 0.02  # Weights within this of 0 or 1 count as whole.
 
 
 def round_point(relaxation: Relaxation, point: np.ndarray) -> np.ndarray:
     """Root slots: take heavy leaves for as long as they agree, and then each axis's median."""
-    leaves = np.flatnonzero(point[: relaxation.n_leaves] > _WHOLE)
+    leaves = np.flatnonzero(point[: relaxation.n_leaves] > FRACTIONAL)
     leaves = leaves[np.argsort(-point[leaves] - 0.1 * relaxation.random.random(len(leaves)))]
     chosen, end = relaxation.boxes.axis_start[:-1].copy(), relaxation.boxes.axis_start[1:].copy()
     _narrow_to_one(relaxation.boxes, point, leaves, chosen, end)
@@ -53,13 +50,13 @@ def threshold_merits(relaxation: Relaxation, point: np.ndarray, alive: np.ndarra
     starts = boxes.literal_start[: n_leaves + 1]
     spread = np.repeat(weight * (1 - weight), np.diff(starts))
     by_literal = np.bincount(boxes.literals[: starts[-1]], spread, 2 * len(above)).reshape(-1, 2)
-    by_literal *= (np.abs(above - 0.5) < 0.5 - _WHOLE)[:, None]
+    by_literal *= (np.abs(above - 0.5) < 0.5 - FRACTIONAL)[:, None]
     before = np.zeros((len(above) + 1, 3))
     np.cumsum(np.column_stack([by_literal, alive[n_leaves:]]), axis=0, out=before[1:])
     first, end = before[relaxation.first_slot], before[boxes.axis_start[boxes.slot_axis + 1]]
     lower, upper = before[1:, 0] - first[:, 0], end[:, 1] - before[:-1, 1]
     is_open = (before[:-1, 2] > first[:, 2]) & (before[:-1, 2] < end[:, 2])
-    return is_open * (lower * above + upper * (1 - above)) * (above * (1 - above)) ** O.bp
+    return is_open * (lower * above + upper * (1 - above))
 
 
 def neighbourhood(
@@ -76,7 +73,7 @@ def neighbourhood(
     own = own.clip(boxes.axis_start[:-1], boxes.axis_start[1:] - 1)[boxes.slot_axis]
     slots, above = np.arange(len(own)), point[relaxation.n_leaves :]
     beyond = np.where(slots > own, above, 1 - np.roll(above, -1))
-    beyond *= relaxation.random.uniform(1 - O.lnoise, 1.0, len(origins))[boxes.slot_axis]
+    beyond *= relaxation.random.uniform(0.7, 1.0, len(origins))[boxes.slot_axis]
     kept = (slots == own) | ~is_feature[boxes.slot_axis]
     differing = beyond[~kept & (beyond > 1e-3)]
     return kept | (beyond >= (np.quantile(differing, 1 - size) if len(differing) else np.inf))

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, lean_kernel, subkernel
+from treeopt.jit import kernel, lean_kernel
+
+VIOLATED = 0.03  # A cut is added if the point exceeds its limit by this much.
+MOST_NEW_ROWS = 1000  # of each kind, in one round
 
 
 class RunRows(NamedTuple):
@@ -96,10 +99,3 @@ def find_slacks(rows: RunRows, point: np.ndarray, slack: np.ndarray) -> None:
     for row in range(len(slack)):
         used = total[np.uint32(rows.start[row + 1])] - total[np.uint32(rows.start[row])]
         slack[row] = rows.limit[row] - used
-
-
-@subkernel
-def scramble(index: int) -> np.uint64:
-    """Sums of these tell the sets apart that rows are made from; a clash only loses a row."""
-    product = np.uint64(index + 1) * np.uint64(0xD6E8FEB86659FD93)
-    return (product ^ (product >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)

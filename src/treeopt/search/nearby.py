@@ -1,0 +1,52 @@
+"""Large-neighbourhood search: races over the inputs between the incumbent and a fractional point."""
+
+import numpy as np
+
+from treeopt.search.cuts.branch import CutBranch
+from treeopt.search.cuts.rounding import neighbourhood
+from treeopt.search.frontier import Frontier
+from treeopt.search.race import Race
+from treeopt.search.tune import O
+from treeopt.search.workspace import Workspace
+
+
+class Nearby:
+    """Neighbourhoods grow while they are finished easily, and shrink when they are not finished."""
+
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
+        self.race: Race | None = None
+        self.credit = 0.0  # the work that it is owed
+        self._size, self._share, self._limit = O.lnssize, O.lns, 0.0
+        self._value_before = -np.inf
+
+    def earn(self, work: float) -> None:
+        self.credit += self._share * work
+
+    def retire(self) -> None:
+        """End the race if it is finished or over its limit."""
+        race = self.race
+        if race is None or not (race.is_finished() or race.work >= self._limit):
+            return
+        growth = 1.25 if race.work < self._limit / 2 else 1.0 if race.work < self._limit else 0.8
+        self.race, self._size = None, min(self._size * growth, 0.95)
+        if self._space.incumbent.value > self._value_before:
+            self.credit, self._share = self.credit + race.work, O.lns
+        else:
+            self._share = max(0.9 * self._share, O.lns / 4)
+
+    def start(self, cuts: Frontier) -> None:
+        """Begin a race around the most promising fractional point, if there is none."""
+        space, branch = self._space, cuts.peek()
+        best = space.incumbent.point
+        if self.race or best is None or not isinstance(branch, CutBranch):
+            return
+        point, relaxation = branch.fractional_point(), branch.relaxation
+        if point is None:
+            return
+        centre = space.axes.cell[: space.axes.start[len(best.cell)]].searchsorted(best.cell)
+        alive = neighbourhood(relaxation, point, centre, self._size)
+        self.race = Race(space, relaxation.node, alive, branch.bound)
+        self._limit = O.lnswork * len(relaxation.node.entries) + 0.02 * cuts.work
+        self._value_before = space.incumbent.value
+        self.credit -= 500

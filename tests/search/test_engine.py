@@ -1,0 +1,142 @@
+"""Limits, threads and memory, through the public call."""
+
+import _thread
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from noise_models import GRID, OPTIONS, grid_model, wide_model
+from sklearn.ensemble import RandomForestClassifier
+
+import treeopt
+from treeopt.search.strategy import Strategy
+
+
+@pytest.fixture(scope="module")
+def proved():
+    result = treeopt.optimize(wide_model(40)[0], threads=1)
+    assert result.status == "optimal"
+    assert result.stats.nodes > 20
+    return result
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_hard_small_models_match_exhaustive_search(seed, threads):
+    predictions = grid_model(seed).predict(GRID)
+    for sense, best in ("max", predictions.max()), ("min", predictions.min()):
+        result = treeopt.optimize(grid_model(seed), sense, threads=threads, **OPTIONS)
+        assert (result.status, result.value) == ("optimal", pytest.approx(best, abs=1e-5))
+
+
+def test_one_thread_repeats_and_more_threads_agree(proved):
+    again = treeopt.optimize(wide_model(40)[0], threads=1)
+    assert (again.x, again.stats.nodes) == (proved.x, proved.stats.nodes)
+    for threads in 2, 5:
+        assert treeopt.optimize(wide_model(40)[0], threads=threads).value == proved.value
+
+
+def test_calls_from_several_threads_do_not_disturb_each_other(proved):
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda _: treeopt.optimize(wide_model(40)[0], threads=1), range(3))
+    assert [(r.x, r.stats.nodes) for r in results] == 3 * [(proved.x, proved.stats.nodes)]
+
+
+@pytest.mark.parametrize("nodes", [0, 1, 15])
+def test_a_node_limit_leaves_a_valid_bound_and_beats_the_data(proved, nodes):
+    model, data = wide_model(40)
+    result = treeopt.optimize(model, data=data, solver=treeopt.Search(node_limit=nodes), threads=1)
+    assert (result.status, result.stats.nodes) == ("node_limit", nodes)
+    assert model.predict(data).max() <= result.value <= proved.value < result.bound
+
+
+def test_a_gap_stops_early_with_a_valid_bound(proved):
+    result = treeopt.optimize(wide_model(40)[0], gap=0.3, threads=1)
+    assert result.status == "gap_limit"
+    assert 0 < result.gap <= 0.3
+    assert result.value <= proved.value <= result.bound
+
+
+def test_a_tight_memory_limit_changes_the_order_but_not_the_optimum(proved, monkeypatch):
+    peaks, give = [], Strategy.give
+
+    def watch(self, job, *arguments):
+        give(self, job, *arguments)
+        peaks.append(job.frontier.nbytes)
+
+    monkeypatch.setattr(Strategy, "give", watch)
+    treeopt.optimize(wide_model(40)[0], threads=1)
+    unlimited, peaks[:] = max(peaks), []
+    result = treeopt.optimize(wide_model(40)[0], solver=treeopt.Search(memory_limit=4e5), threads=1)
+    assert (result.status, result.value) == ("optimal", proved.value)
+    assert max(peaks) < 4e5 < unlimited
+
+
+def test_a_memory_limit_that_cannot_be_kept_is_a_status(proved):
+    result = treeopt.optimize(wide_model(40)[0], solver=treeopt.Search(memory_limit=10))
+    assert result.status == "memory_limit"
+    assert result.value <= proved.value <= result.bound
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_time_limit_and_ctrl_c_keep_the_best_so_far(proved, threads):
+    model, data = wide_model(400)
+    stopped = treeopt.optimize(model, time_limit=0.3, threads=threads)
+    running = threading.active_count()
+    timer = threading.Timer(1.0, _thread.interrupt_main)
+    timer.start()
+    with pytest.raises(treeopt.Interrupted) as caught:
+        treeopt.optimize(model, threads=threads)
+    timer.join()
+
+    assert (stopped.status, caught.value.result.status) == ("time_limit", "interrupted")
+    assert threading.active_count() <= running
+    for result in stopped, caught.value.result:
+        assert model.predict(data).max() < result.value < min(stopped.bound, result.bound)
+
+
+def test_an_error_on_another_thread_reaches_the_caller(monkeypatch):
+    give = Strategy.give
+
+    def fail(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise MemoryError("on a helper")
+        give(*arguments)
+
+    monkeypatch.setattr(Strategy, "give", fail)
+    with pytest.raises(MemoryError, match="on a helper"):
+        treeopt.optimize(wide_model(400)[0], threads=2)
+
+
+def test_votes_are_proved_although_many_inputs_tie():
+    random = np.random.default_rng(0)
+    grid = GRID[list("abcdef")].drop_duplicates()
+    rows = grid.sample(120, random_state=0)
+    model = RandomForestClassifier(50, random_state=0).fit(rows, random.random(120) < 0.15)
+    result = treeopt.optimize(model, data=grid, integer=list(grid))
+    assert result.value == pytest.approx(model.predict_proba(grid)[:, 1].max())
+    assert 0.5 < result.value < 1
+
+
+@pytest.mark.parametrize("limit", [-1, np.nan, "many"])
+@pytest.mark.parametrize("name", ["node_limit", "memory_limit"])
+def test_a_bad_limit_is_named(name, limit):
+    with pytest.raises(treeopt.InputError, match=name):
+        treeopt.Search(**{name: limit})
+
+
+def test_kernels_run_as_plain_python_which_checks_every_index():
+    script = (
+        "import treeopt\n"
+        "from sklearn.ensemble import GradientBoostingRegressor\n"
+        "import itertools, numpy as np\n"
+        "grid = np.array(list(itertools.product(range(3), repeat=4)), float)\n"
+        "y = np.random.default_rng(0).normal(size=len(grid))\n"
+        "model = GradientBoostingRegressor(n_estimators=15, random_state=0).fit(grid, y)\n"
+        "assert treeopt.optimize(model).value == model.predict(grid).max()\n"
+    )
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
