@@ -133,10 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     solve(models.load(options.data, PUBLISHED[0]), options.limit)  # to compile
     parts = {"loading": loading, "lazy": full_and_lazy, "published": published}
-    failures: list[str] = []
-    for name in harness.selected(parts, options):
-        parts[name](options, failures)
-    harness.finish(failures, "Every check passed.")
+    harness.run_parts(parts, options)
 
 
 if __name__ == "__main__":

@@ -198,6 +198,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
+def run_parts(
+    parts: dict[str, Callable[[argparse.Namespace, list[str]], None]], options: argparse.Namespace
+) -> None:
+    """Run the selected parts. Each prints a table, and adds what is wrong to the list."""
+    failures: list[str] = []
+    for name in selected(parts, options):
+        parts[name](options, failures)
+    finish(failures, "Every check passed.")
+
+
 def finish(failures: Sequence[str], success: str) -> None:
     if failures:
         raise SystemExit("\n".join(["WRONG:", *failures]))

@@ -87,10 +87,7 @@ def start_up(options: argparse.Namespace, failures: list[str]) -> None:
 def main() -> None:
     options = harness.argument_parser(__doc__).parse_args()
     parts = {"concrete": concrete, "defaults": defaults, "ox2": ox2, "start-up": start_up}
-    failures: list[str] = []
-    for name in harness.selected(parts, options):
-        parts[name](options, failures)
-    harness.finish(failures, "Every check passed.")
+    harness.run_parts(parts, options)
 
 
 if __name__ == "__main__":

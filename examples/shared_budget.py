@@ -38,9 +38,7 @@ def main() -> None:
     plan.setObjective(safety, "maximize")
     plan.optimize()
 
-    print(
-        f"{plan.getVal(cement):,.0f} kg of cement give a safety factor of {plan.getVal(safety):.2f}."
-    )
+    print(f"{plan.getVal(cement):,.0f} kg of cement, safety factor {plan.getVal(safety):.2f}.")
     for (product, (_, age, least)), mix in zip(PRODUCTS.items(), strengths.decode(), strict=True):
         print(f"\n{product}: {mix.value:.1f} MPa after {age} days, where {least} are needed")
         for name in recipes[0]:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 from scipy.optimize import linprog
 
+from treeopt.problem.forest import restrict
 from treeopt.problem.structure import Cells, Forest, Problem, Rows, Splits
 
 GAP = 3e-8  # between neighbouring cells, relative: a float32 threshold, below solver tolerances
@@ -52,9 +53,8 @@ def random_problem(seed, side_rows):
         for part in parts:
             part[3] = -part[2]  # an equality
     unit = 2.0 ** rng.integers(-30, 30, count)
-    return Problem(
-        cells, allowed, splits, forest, Rows(*((part.T * unit).T.copy() for part in parts))
-    )
+    rows = Rows(*((part.T * unit).T.copy() for part in parts))
+    return restrict(Problem(cells, allowed, splits, forest, rows), allowed)
 
 
 def _random_forest(rng, splits):

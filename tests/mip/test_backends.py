@@ -76,6 +76,9 @@ def test_ctrl_c_gives_the_best_so_far(backend, monkeypatch):
     with pytest.raises(treeopt.Interrupted) as caught:
         treeopt.optimize(model, solver=backend(warm_start=False))
     answered.set()
+    for thread in threading.enumerate():
+        if thread.name == "treeopt-solver":
+            thread.join()
 
     result = caught.value.result
     assert result.status == "interrupted"
@@ -119,10 +122,10 @@ def test_parameters_reach_the_solver(solver):
 
 @on_both
 def test_an_unknown_parameter_is_named(backend):
-    solver = backend(warm_start=False, params={"hurry": 1})
+    solver = backend(params={"hurry": 1})
 
     with pytest.raises(treeopt.InputError, match="no parameter 'hurry'"):
-        treeopt.optimize(noisy_model(7, 8), solver=solver)
+        treeopt.optimize(noisy_model(1, 1), solver=solver)  # even with nothing to solve
 
 
 def test_the_users_gurobi_environment_stays_open():

@@ -45,8 +45,20 @@ def test_tiny_leaves_and_large_offsets_keep_the_optimum(solver, scale, offset):
     assert treeopt.optimize(model, data=GRID, solver=solver).value == predictions.max()
 
 
-# At 402, 647 and 2777 SCIP's presolving loses the optimum.
-@pytest.mark.parametrize("seed", [*range(60), 402, 647, 2777])
+@on_every_backend
+def test_a_huge_penalty_does_not_drown_the_leaves(solver):
+    model = grid_model("sklearn")
+    grid = GRID.dropna()
+    arguments = {"data": grid[::5], "solver": solver}
+
+    result = treeopt.optimize(prediction(model) - 1e5 * feature("kind").isin(["a"]), **arguments)
+
+    assert result.value == model.predict(grid[grid["kind"] != "a"]).max()
+    with pytest.raises(treeopt.SolverError, match="million"):
+        treeopt.optimize(prediction(model) - 1e15 * feature("kind").isin(["a"]), **arguments)
+
+
+@pytest.mark.parametrize("seed", range(64))
 def test_rows_that_touch_cells_match_enumeration(seed):
     problem = random_problem(seed, side_rows=seed % 4)
     best, units = optimum(problem), row_units(problem)

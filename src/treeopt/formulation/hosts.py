@@ -127,15 +127,17 @@ class _SCIP:
         return _opened(low), _opened(high), variable.vtype() in ("BINARY", "INTEGER")
 
     def add_columns(self, low: np.ndarray, high: np.ndarray, integer: np.ndarray) -> list[Any]:
-        from treeopt.solvers.scip_model import add_columns
+        from treeopt.solvers.scip_model import add_columns, collector_paused
 
-        return list(add_columns(self._model, low, high, integer, np.zeros(len(low))))
+        with collector_paused():
+            return list(add_columns(self._model, low, high, integer, np.zeros(len(low))))
 
     def add_rows(self, variables: list[Any], rows: LinearRows) -> None:
-        from treeopt.solvers.scip_model import add_rows
+        from treeopt.solvers.scip_model import add_rows, collector_paused
 
-        for _ in add_rows(self._model, variables, rows):
-            pass
+        with collector_paused():
+            for _ in add_rows(self._model, variables, rows):
+                pass
 
     def hold_exactly(self, bounds: list[tuple[Any, float]]) -> None:
         from treeopt.formulation.scip_rounding import BoundRounder

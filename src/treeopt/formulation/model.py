@@ -151,10 +151,10 @@ class MisicModel:
 
     def _walk(self, binaries: np.ndarray, weight_before: np.ndarray) -> np.ndarray:
         """The `reached` and `stray` of `walk`."""
-        goes_left = self._left_sides @ binaries + self._left_constant > 0.5
+        left_share = self._left_sides @ binaries + self._left_constant
         forest, found = self.problem.forest, np.empty((2, len(self.tree_start) - 1), np.int32)
         trees = (forest.root, forest.right, forest.split, self._end, self._leaves_before)
-        walk(*trees, goes_left, weight_before, _STRAY_WEIGHT, *found)
+        walk(*trees, left_share, weight_before, _STRAY_WEIGHT, *found)
         return found
 
     def _score_terms(self) -> sparse.csr_array:

@@ -16,6 +16,7 @@ from treeopt.solvers.program import LinearRows
 
 _TOLERANCE = 1e-12  # how far a row may be below 0, relative to the size of its terms
 _ZOOM = 1e4  # the LP sees a correction magnified, so its own tolerance falls below ours
+_MAX_STEPS = 4
 _LP_OPTIONS = {
     "presolve": False,
     "primal_feasibility_tolerance": 1e-9,
@@ -26,7 +27,7 @@ _LP_OPTIONS = {
 class Verdict(NamedTuple):
     """What a choice of cells and of whole numbers is worth."""
 
-    point: Points  # the best input of that choice, or the nearest to feasible
+    point: Points  # the best input of that choice, if it is feasible
     value: float  # row 0 at `point`; -inf if the choice is infeasible
     weights: np.ndarray  # (rows,) a better input must raise this sum of the rows
 
@@ -35,36 +36,39 @@ def settle(model: MisicModel, point: Points) -> Verdict:
     """Move the continuous inputs within their cells to the best place that meets the rows."""
     cells, slope = model.problem.cells, model.problem.rows.slope[:, point.cell]
     low, high = cells.low[point.cell], cells.high[point.cell]
-    x = np.clip(point.x, low, high)
-    values, sizes = _row_values(model, Points(point.cell, x))
+    point = Points(point.cell, np.clip(point.x, low, high))
     free = np.flatnonzero(slope.any(axis=0) & (low < high) & ~cells.integer)
-    if len(free):
-        low, high, slope = low[free], high[free], slope[:, free]
-        # An input near 0 by accident says nothing about the size of its rows.
-        sizes += np.abs(slope) @ np.minimum(high - low, model.positions.typical[free] / 1024)
-    sizes[sizes == 0] = 1.0
-    weights = np.zeros(len(values))
-    if len(free):
-        scale = _ZOOM / sizes
-        step, weights = _best_step(
-            slope * scale[:, None], values * scale, low - x[free], high - x[free]
-        )
-        x[free] = np.clip(x[free] + step, low, high)
-        values, new_sizes = _row_values(model, Points(point.cell, x))
-        sizes, weights = np.maximum(sizes, new_sizes), weights * scale
-    slack = np.append(0.0, (values / sizes)[1:])
-    is_feasible = slack.min() >= -_TOLERANCE
+    low, high, slope = low[free], high[free], slope[:, free]
+    # An input that is near 0 by accident says nothing about the size of its rows.
+    least_sizes = np.abs(slope) @ np.minimum(high - low, model.positions.typical[free] / 1024)
+
+    def measure() -> tuple[np.ndarray, np.ndarray]:
+        values, sizes = row_values(model, point)
+        sizes += least_sizes
+        return values, 1 / np.where(sizes > 0, sizes, 1.0)
+
+    values, scale = measure()
     if not len(free):
-        weights[0 if is_feasible else slack.argmin()] = 1.0
-    elif weights[0] > 0 and not is_feasible:
-        raise SolverError(
-            "The constraints are too badly scaled for a mixed-integer solver. "
-            'Use the default solver, solver="search".'
-        )
-    return Verdict(Points(point.cell, x), values[0] if is_feasible else -np.inf, weights)
+        slack = np.append(-_TOLERANCE, (values * scale)[1:])
+        worst = int(slack.argmin())
+        return Verdict(point, -np.inf if worst else values[0], np.eye(1, len(values), worst)[0])
+    # A long step brings rounding errors of its own, which the next, short one removes.
+    for _ in range(_MAX_STEPS):
+        x, zoom = point.x[free], _ZOOM * scale
+        step, duals = _best_step(slope * zoom[:, None], values * zoom, low - x, high - x)
+        if not duals[0]:
+            return Verdict(point, -np.inf, duals * zoom)
+        point.x[free] = np.clip(x + step, low, high)
+        values, scale = measure()
+        if (values * scale)[1:].min(initial=0.0) >= -_TOLERANCE:
+            return Verdict(point, values[0], duals * zoom)
+    raise SolverError(
+        "The constraints are too badly scaled for a mixed-integer solver. "
+        'Use the default solver, solver="search".'
+    )
 
 
-def _row_values(model: MisicModel, point: Points) -> tuple[np.ndarray, np.ndarray]:
+def row_values(model: MisicModel, point: Points) -> tuple[np.ndarray, np.ndarray]:
     """Each row's value, and the sum of the sizes of its terms."""
     forest, rows = model.problem.forest, model.problem.rows
     leaf_value = forest.value[model.leaf[model.leaves_at(point.cell)]]
@@ -103,7 +107,7 @@ def _best_step(
         return step[:-1] * unit, np.append(0.0, duals)
     emphasis = 1 / power_of_two(np.abs(slope[0]).max())
     step, duals = maximise(slope[0] * emphasis, slope[1:], values[1:] - step[-1], box)
-    return step * unit, np.append(emphasis, duals)
+    return step * unit, np.append(emphasis, duals * slope[1:].any(axis=1))
 
 
 def exclusion(model: MisicModel, verdict: Verdict) -> LinearRows:

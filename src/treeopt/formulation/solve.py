@@ -8,7 +8,7 @@ import numpy as np
 from treeopt.errors import SolverError
 from treeopt.formulation.affine import power_of_two
 from treeopt.formulation.model import MisicModel
-from treeopt.formulation.settle import Verdict, exclusion, isolate, settle
+from treeopt.formulation.settle import Verdict, exclusion, isolate, row_values, settle
 from treeopt.problem.forest import evaluate
 from treeopt.problem.spans import row_top
 from treeopt.problem.structure import Points, Problem
@@ -17,8 +17,10 @@ from treeopt.solvers.program import Program, Report, stack
 from treeopt.solving import Outcome, Run, Status
 
 # The solvers' tolerances on the objective are absolute, so its largest coefficient is made this.
+# Much larger ones stall SCIP's LP solver.
 _OBJECTIVE_SIZE = 2.0**14
 _PROOF_TOLERANCE = 1e-6  # in those units
+_MAX_SPREAD = 1e6  # of that coefficient over the terms of the answer
 
 
 def solve(problem: Problem, run: Run, backend: Backend) -> Outcome:
@@ -36,7 +38,7 @@ class _Rounds:
 
     def __init__(self, problem: Problem, run: Run, backend: Backend) -> None:
         self._run, self._backend = run, backend
-        self._model = MisicModel(problem)
+        self._original = self._model = MisicModel(problem)
         self._original_cell = np.arange(len(problem.allowed), dtype=np.int32)
         self._excluded: list[Verdict] = []
         self._point: Points | None = None
@@ -45,12 +47,9 @@ class _Rounds:
 
     def start(self) -> None:
         """Find the inputs that the answer must at least match."""
-        problem, choices = self._model.problem, self._model.choices
-        cell = choices.cell[choices.start[:-1]].astype(np.int32)
-        if len(problem.rows.constant) == 1 or not choices.count + self._model.positions.count:
-            self._offer(
-                Points(cell, self._model.positions.decode(cell, np.zeros(self._model.width)))
-            )
+        problem, model = self._model.problem, self._model
+        if len(problem.rows.constant) == 1:  # Any input is feasible.
+            self._offer(model.decode(np.zeros(model.width)))
         if self._backend.warm_start:
             from treeopt.search import warm_start
 
@@ -59,34 +58,35 @@ class _Rounds:
             self._offer(_best_known(problem, self._run.known()))
 
     def solve(self) -> Status:
-        while self._bound > self._value:
-            if self._run.is_close(self._value, self._bound):
-                return Status.GAP_LIMIT
-            if self._run.clock.expired:
-                return Status.TIME_LIMIT
+        # The solver runs even if there is nothing left to prove, so that bad options are named.
+        while True:
             program = self._model.program(self._backend.lazy)
-            if not len(program.objective):
-                break  # `start` has tried the only input.
             if self._excluded:
                 rows = stack([exclusion(self._model, verdict) for verdict in self._excluded])
                 program = program.with_rows(rows)
-            report, tolerance = self._solve_scaled(program)
+            unit = float(power_of_two(np.abs(program.objective).max(initial=0))) / _OBJECTIVE_SIZE
+            report = self._solve_scaled(program, unit)
             self._nodes += report.nodes
             self._generated += report.generated_constraints
             verdict = None
             if report.solution is not None:
                 verdict = settle(self._model, self._model.decode(report.solution))
                 self._keep(verdict)
+            if report.status != Status.INTERRUPTED:
+                self._check_spread(program)
             self._bound = min(self._bound, report.bound)
+            if report.status == Status.INTERRUPTED:
+                return report.status
+            tolerance = _PROOF_TOLERANCE * unit + 64 * math.ulp(program.constant)
             if report.status == Status.INFEASIBLE or self._bound <= self._value + tolerance:
-                break
-            # The solver was content, but its answer may be worth less than it thought.
+                return Status.INFEASIBLE if self._point is None else Status.OPTIMAL
+            if self._run.is_close(self._value, self._bound):
+                return Status.GAP_LIMIT
             has_gap = self._run.gap or self._run.absolute_gap
             content = (Status.OPTIMAL, Status.GAP_LIMIT) if has_gap else (Status.OPTIMAL,)
             if verdict is None or report.status not in content:
                 return report.status
-            self._exclude(verdict)
-        return Status.INFEASIBLE if self._point is None else Status.OPTIMAL
+            self._exclude(verdict)  # The solver's answer is worth less than it thought.
 
     def outcome(self, status: Status) -> Outcome:
         is_proved = status in (Status.OPTIMAL, Status.INFEASIBLE)
@@ -94,9 +94,8 @@ class _Rounds:
         value = -math.inf if self._point is None else self._value
         return Outcome(status, self._point, value, bound, self._nodes, self._generated)
 
-    def _solve_scaled(self, program: Program) -> tuple[Report, float]:
-        """Solve with the objective centred and scaled; also, the precision of the bound."""
-        unit = float(power_of_two(np.abs(program.objective).max())) / _OBJECTIVE_SIZE
+    def _solve_scaled(self, program: Program, unit: float) -> Report:
+        """Solve with the objective in multiples of `unit`, and without its constant."""
         constant, to_user = program.constant, self._run.to_user
         scaled = program._replace(objective=program.objective / unit, constant=0.0)
         start, cutoff = None, self._value
@@ -116,9 +115,20 @@ class _Rounds:
                 f"The {self._backend.name} solver found no input, although one exists. "
                 'Tighten the bounds, or use the default solver, solver="search".'
             )
-        rounding = 64 * math.ulp(abs(constant) + abs(report.bound) * unit)
-        tolerance = _PROOF_TOLERANCE * unit + (rounding if math.isfinite(rounding) else 0.0)
-        return report._replace(bound=report.bound * unit + constant), tolerance
+        return report._replace(bound=report.bound * unit + constant)
+
+    def _check_spread(self, program: Program) -> None:
+        """Raise if a huge leaf or penalty pushes the terms that matter under the tolerances."""
+        gains = np.abs(program.objective[program.objective != 0])
+        if self._point is None or self._value >= self._bound or not len(gains):
+            return
+        size = row_values(self._original, self._point)[1][0]
+        if gains.max() > _MAX_SPREAD * max(size, np.median(gains)):
+            raise SolverError(
+                "Some terms of the objective are over a million times those of its best value, "
+                "which a mixed-integer solver cannot resolve. Rule those inputs out with `bounds`, "
+                "or use the default solver."
+            )
 
     def _offer(self, point: Points | None) -> None:
         if point is not None:

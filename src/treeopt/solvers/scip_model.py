@@ -1,5 +1,6 @@
 """A program as a PySCIPOpt model, with the plug-ins that watch it and generate its rows."""
 
+import ctypes
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from pyscipopt import (
     ExprCons,
     Model,
     Variable,
+    scip,
 )
 
 from treeopt.errors import InputError, SolverError
@@ -64,7 +66,7 @@ def solve(session: Session, params: Mapping[str, Any]) -> None:
                 raise InputError(f"SCIP has no parameter {name!r}.") from None
             except (TypeError, ValueError) as error:
                 raise InputError(f"SCIP's parameter {name!r} cannot be {value!r}.") from error
-        with _collector_paused():
+        with collector_paused():
             variables = _load(model, session)
         if session.status is None:
             _optimize(model, variables, session)
@@ -98,7 +100,7 @@ def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[t
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Loading makes several objects per row and no garbage; collecting would double its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -143,7 +145,7 @@ def _load(model: Model, session: Session) -> list[Any]:
 def _optimize(model: Model, variables: list[Any], session: Session) -> None:
     model.setParam("limits/time", min(model.getParam("limits/time"), session.run.clock.remaining))
     try:
-        with session.interruptible(model.interruptSolve):
+        with session.interruptible(_interrupter(model)):
             model.optimizeNogil()
     except Exception as error:  # PySCIPOpt raises nothing more specific.
         raise SolverError(f"SCIP failed: {error} Try another solver.") from error
@@ -152,6 +154,22 @@ def _optimize(model: Model, variables: list[Any], session: Session) -> None:
     if model.getNSols():
         session.record_solution(_values(model.getBestSol(), variables))
     session.conclude(_STATUSES[model.getStatus()], _bound(model), model.getNTotalNodes())
+
+
+def _interrupter(model: Model) -> Callable[[], None]:
+    """A call that stops the solve from another thread, even in the middle of a long LP."""
+    # PySCIPOpt does not wrap this function, and on Windows its library does not pass it on.
+    interrupt_lp = getattr(ctypes.CDLL(scip.__file__), "SCIPinterruptLP", None)
+    if interrupt_lp is None:
+        return model.interruptSolve
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(model.to_ptr(False), b"scip")
+
+    def interrupt() -> None:
+        model.interruptSolve()
+        interrupt_lp(ctypes.c_void_p(address), True)
+
+    return interrupt
 
 
 def _bound(model: Model) -> float:

@@ -44,20 +44,21 @@ class Session:
                 work(self)
             finished.set()
 
-        threading.Thread(target=guarded_work, name="treeopt-solver", daemon=True).start()
-        patience = _PATIENCE_POLLS
-        while patience:
-            try:
+        try:
+            threading.Thread(target=guarded_work, name="treeopt-solver", daemon=True).start()
+            self.run.show(self.value, self.bound, self.nodes)
+            while not finished.wait(_POLL_SECONDS) and self.status is None:
+                self.run.show(self.value, self.bound, self.nodes)
+                if self.run.clock.expired:
+                    self.stop(Status.TIME_LIMIT)
+        except KeyboardInterrupt:
+            self.status = Status.INTERRUPTED
+        finally:
+            # A solver that is only just starting can miss the request, so it is repeated.
+            for _ in range(_PATIENCE_POLLS):
+                self.stop(Status.INTERRUPTED)
                 if finished.wait(_POLL_SECONDS):
                     break
-                self.run.show(self.value, self.bound, self.nodes)
-                if self.status is not None:
-                    patience -= 1
-                if self.status is not None or self.run.clock.expired:
-                    self.stop(Status.TIME_LIMIT)
-            except KeyboardInterrupt:
-                self.status = Status.INTERRUPTED
-                self.stop(self.status)
         if self._error is not None:
             raise self._error
         assert self.status is not None
