@@ -128,7 +128,7 @@ def test_threads_and_pauses_do_not_change_the_tree(monkeypatch, depth, features)
 
 def test_queues_that_grow_lose_no_interval(monkeypatch):
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(200, 6)), rng.integers(0, 2, 200)
+    X, y = rng.normal(size=(120, 20)), rng.integers(0, 2, 120)
     expected = OptimalTreeClassifier(3, 10).fit(X, y).tree_.threshold
     grown, tile = [], np.tile
     monkeypatch.setattr(np, "tile", lambda queues, times: grown.append(1) or tile(queues, times))
