@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treeopt.algebra import Constraint as Constraint
+    from treeopt.algebra import Expression as Expression
     from treeopt.ensemble import Ensemble as Ensemble
     from treeopt.errors import InfeasibleError as InfeasibleError
     from treeopt.errors import InputError as InputError
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from treeopt.explore.profile import profile as profile
     from treeopt.explore.sizes import SizeStudy as SizeStudy
     from treeopt.explore.sizes import size_study as size_study
-    from treeopt.expressions import Constraint as Constraint
-    from treeopt.expressions import Expression as Expression
     from treeopt.expressions import changes as changes
     from treeopt.expressions import distance as distance
     from treeopt.expressions import feature as feature
@@ -46,9 +46,9 @@ __version__ = "0.1.0"
 _MODULES = {
     "Alternatives": "explore.alternatives",
     "Categories": "ranges",
-    "Constraint": "expressions",
+    "Constraint": "algebra",
     "Ensemble": "ensemble",
-    "Expression": "expressions",
+    "Expression": "algebra",
     "Front": "explore.pareto",
     "Gurobi": "solvers",
     "InfeasibleError": "errors",

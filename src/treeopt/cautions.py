@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeopt.expressions import Near
+from treeopt.algebra import Near
 from treeopt.problem.formulas import Probe, Readout
 from treeopt.problem.source import Source
 from treeopt.problem.space import Space

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeopt.algebra import Comparison, Constraint, Decision, Expression
 from treeopt.clock import Clock
 from treeopt.errors import InfeasibleError, InputError, SolverError
-from treeopt.expressions import Comparison, Constraint, Decision, Expression
 from treeopt.problem.domain import Limits, describe_bound, describe_fixed
 from treeopt.solving import Run, Solver, Status
 from treeopt.task import Answer, Task, lay_out

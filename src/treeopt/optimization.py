@@ -6,12 +6,18 @@ from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from treeopt.clock import Clock
 from treeopt.errors import InputError, Interrupted, NoSolutionError
 from treeopt.progress import Progress
 from treeopt.result import Result
 from treeopt.solving import Run, Solver, Status
 from treeopt.task import Answer, Task, prepare
+
+_MANY_ROWS = 100
+_MANY_FEATURES = 15
+_FEW_LEAVES = 500
 
 
 def optimize(
@@ -57,6 +63,7 @@ def optimize(
     constraints : list, optional
         Comparisons of expressions, `isin` tests, `predicts` and `near`.
     solver : {"auto", "search", "gurobi", "scip"}, or a Search, Gurobi or SCIP
+        "auto" is the search, or SCIP for 100 or more constraints on a very small model.
     time_limit : float, optional
         Seconds for the whole call, first compilation aside. Running out is not an error: you get
         the best input so far, with the status ``"time_limit"``.
@@ -106,6 +113,8 @@ def optimize(
                 output=output,
                 constraints=constraints,
             )
+            if isinstance(solver, str) and solver == "auto" and _is_mostly_linear(task):
+                engine = choose_solver("scip")
             prepared = run.clock.elapsed
             answer = task.solve(engine, run)
         seconds = {"prepare": prepared, "solve": run.clock.elapsed - prepared}
@@ -174,6 +183,16 @@ def choose_solver(solver: Any) -> Solver:
         f'Unknown solver {solver!r}. Pass "auto", "search", "gurobi", "scip", or an instance such '
         "as treeopt.Search(node_limit=1000)."
     )
+
+
+def _is_mostly_linear(task: Task) -> bool:
+    """Whether many linear constraints meet a small model: the one case where SCIP is faster."""
+    problem = task.problem
+    if problem is None or len(task.requirements) < _MANY_ROWS or task.goal.is_product:
+        return False
+    is_sloped = np.logical_or.reduceat(problem.rows.slope.any(axis=0), problem.cells.start[:-1])
+    is_small = np.count_nonzero(problem.forest.split < 0) <= _FEW_LEAVES
+    return bool(is_small and is_sloped.sum() >= _MANY_FEATURES and not problem.rows.softmax)
 
 
 def _usable_cores() -> int:

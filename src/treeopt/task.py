@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeopt.algebra import Constraint, Expression
 from treeopt.decoding.box import Box
 from treeopt.decoding.tidy import preferred_input, tidy_within
 from treeopt.errors import InputError, SolverError
-from treeopt.expressions import (
-    Constraint,
-    Expression,
-    as_constraints,
-    as_expression,
-    as_mapping,
-    as_names,
-)
+from treeopt.expressions import as_constraints, as_expression, as_mapping, as_names
 from treeopt.problem.cells import cell_mask
 from treeopt.problem.domain import Limits
 from treeopt.problem.forest import evaluate, restrict, scores_at

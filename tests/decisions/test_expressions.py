@@ -188,6 +188,17 @@ def test_limits_at_attained_float32_predictions_hold_by_predict(objective):
             assert result.value == pytest.approx(level, rel=1e-2 if target > level else 1e-6)
 
 
+@pytest.mark.parametrize(("rows", "solver"), [(5, "search"), (120, "scip")])
+def test_auto_hands_many_linear_constraints_on_a_small_model_to_scip(rows, solver):
+    random = np.random.default_rng(0)
+    data = random.random((50, 16))
+    model = DecisionTreeRegressor(max_depth=3).fit(data, data[:, 0])
+    matrix, inputs = random.normal(size=(rows, 16)), np.array([f(k) for k in range(16)], object)
+    limits = [row @ inputs <= row @ data[data[:, 0].argmax()] + 0.1 for row in matrix]
+    result = treeopt.optimize(model, data=data, constraints=limits)
+    assert (result.stats.solver, result.value) == (solver, model.predict(data).max())
+
+
 def test_x_is_tidy_under_a_budget_and_an_equality():
     random = np.random.default_rng(0)
     data = pd.DataFrame(100 * random.random((200, 4)), columns=list("abcd"))

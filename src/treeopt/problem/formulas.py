@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt import adapters
+from treeopt.algebra import Comparison, Constraint, Decision, Expression, Near
 from treeopt.ensemble import Output
 from treeopt.errors import InputError
-from treeopt.expressions import Comparison, Constraint, Decision, Expression, Near
 from treeopt.problem.domain import Limits, by_index
 from treeopt.problem.source import Source
 from treeopt.problem.space import Space
