@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
+from treeopt.decoding.box import Box
 from treeopt.errors import InputError
 from treeopt.explore.extent import finite_extent
-from treeopt.explore.frames import results_frame
+from treeopt.explore.frames import UNSEEN_PREFIX, results_frame
 from treeopt.explore.series import Options, Series, as_count
 from treeopt.expressions import as_expression, as_mapping, as_names, feature
 from treeopt.optimization import as_limit
@@ -18,7 +19,7 @@ from treeopt.problem.cells import locate
 from treeopt.problem.domain import by_index
 from treeopt.problem.forest import has_inputs, restrict
 from treeopt.problem.formulas import Departure
-from treeopt.problem.structure import Problem, Rows
+from treeopt.problem.structure import Cells, Problem, Rows
 from treeopt.result import Result
 from treeopt.solving import Status
 from treeopt.task import Answer, Task, lay_out, prepare
@@ -44,7 +45,7 @@ class Alternatives(list[Result]):
         return results_frame(about, self, prefix)
 
     def __repr__(self) -> str:
-        return f"{len(self)} alternatives ({self.status})\n\n{self.to_frame(' ')}"
+        return f"{len(self)} alternatives ({self.status})\n\n{self.to_frame(UNSEEN_PREFIX)}"
 
 
 def alternatives(
@@ -109,7 +110,7 @@ def alternatives(
             found.append(series.result(task, answer, began))
             if len(found) == k or series.is_stopped:
                 break
-            rule.avoid(task, answer)
+            rule.avoid(answer)
             layout = first.layout
             layout = lay_out(
                 layout.space, layout.limits, [expression, *rule.marks], first.constraints
@@ -121,12 +122,17 @@ def alternatives(
 
 
 class _Region(NamedTuple):
-    """The inputs that are too like an answer; fields have shape (features,) unless noted."""
+    """The inputs that are too like an answer: its box, and a margin around its ranges."""
 
-    below: np.ndarray  # numbers up to this differ
-    above: np.ndarray  # and so do those from this on
-    inside: np.ndarray  # (cells,) low ends of the labels, missing cells and holes in its box
-    feature: np.ndarray  # (cells,) their features
+    box: Box
+    below: np.ndarray  # (features,) numbers up to this differ
+    above: np.ndarray  # (features,) and so do those from this on
+
+    def differs(self, cells: Cells, feature: np.ndarray) -> np.ndarray:
+        """Which cells lie outside. They must divide the box's, and end at the margins."""
+        before = locate(self.box.cells, feature, np.clip(0.0, cells.low, cells.high))
+        is_near = (cells.high > self.below[feature]) & (cells.low < self.above[feature])
+        return ~is_near & ~(self.box.inside[before] & (before >= 0))
 
 
 class _Rule:
@@ -157,13 +163,15 @@ class _Rule:
                 f"`min_features` is {count}, but only {self._counts.sum()} features count."
             )
         self._needed = count
+        cells, starts = layout.cells, layout.cells.start[:-1]
+        self._ends = np.fmin.reduceat(cells.low, starts), np.fmax.reduceat(cells.high, starts)
         self._by_changes = any(isinstance(part, Departure) for part in task.goal.formula.parts)
         self._origin = layout.origin
         self._regions: list[_Region] = []
         self._changed: list[np.ndarray] = []
         self.marks: list[Any] = []  # expressions that make cells end where the regions do
 
-    def avoid(self, task: Task, answer: Answer) -> None:
+    def avoid(self, answer: Answer) -> None:
         box, point = answer.box, answer.point
         assert box is not None
         assert point is not None
@@ -172,30 +180,22 @@ class _Rule:
             x = point.x[features]
             self._changed.append((x != origin) & ~(np.isnan(x) & np.isnan(origin)))
             return
-        cells, layout = box.cells, task.layout
         low, high = box.number_ends(point.cell)
         below = np.minimum(low - self._distance, np.nextafter(low, -np.inf))
         above = np.maximum(high + self._distance, np.nextafter(high, np.inf))
-        is_number = ~cells.categorical & ~np.isnan(low)
-        below[~is_number] = np.inf
-        feature_of = layout.cell_feature
-        is_apart = ~(cells.low >= low[feature_of]) | ~(cells.high <= high[feature_of])
-        listed = box.inside & (is_apart | ~is_number[feature_of])
-        self._regions.append(_Region(below, above, cells.low[listed], feature_of[listed]))
-        for index in np.flatnonzero(is_number & self._counts & ~box.is_free).tolist():
-            ends = [end for end in (below[index], above[index]) if math.isfinite(end)]
-            self.marks.append(feature(layout.space.names[index]).isin(ends))
+        below[box.cells.categorical] = np.nan  # labels have no margin
+        self._regions.append(_Region(box, below, above))
+        is_whole = (low <= self._ends[0]) & (high >= self._ends[1])
+        for index in np.flatnonzero(~np.isnan(below) & self._counts & ~is_whole).tolist():
+            if ends := [end for end in (below[index], above[index]) if math.isfinite(end)]:
+                self.marks.append(feature(box.layout.space.names[index]).isin(ends))
 
     def applied_to(self, task: Task) -> Task:
         """The task with a row for each answer, which counts the features that differ from it."""
         problem, feature_of = task.problem, task.layout.cell_feature
         assert problem is not None
-        cells, offsets = problem.cells, []
-        for region in self._regions:
-            differs = (cells.high <= region.below[feature_of]) | np.isnan(cells.low)
-            differs |= cells.low >= region.above[feature_of]
-            differs[locate(cells, region.feature, region.inside)] = False
-            offsets.append(differs)
+        cells = problem.cells
+        offsets = [region.differs(cells, feature_of) for region in self._regions]
         for is_changed in self._changed:
             kept = locate(cells, *(field[is_changed] for field in self._origin))
             offsets.append(np.isin(np.arange(len(feature_of)), kept))

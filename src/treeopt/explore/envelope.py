@@ -20,8 +20,6 @@ from treeopt.solving import Status
 
 _BLOCK = 64  # cells proved together; a better point wastes the work done on its block
 _TIE = 1e-11  # of the objective's span
-_FIRST_KICKS, _KICKS_PER_NODE = 50, 2
-_KICKED_SHARE, _MOST_KICKED = 0.4, 12
 _PASSES = 5
 
 
@@ -39,25 +37,21 @@ class Envelope:
         shape = len(cells), len(problem.cells.integer)
         self.points = Points(np.zeros(shape, np.int32), np.zeros(shape))
         self.value, self.bound = np.full(len(cells), -np.inf), np.full(len(cells), high)
-        self.status: list[Status | None] = [None] * len(cells)
+        self.status = np.full(len(cells), None)  # a Status, once the cell's block is closed
         self._is_new = np.zeros(len(cells), bool)  # not yet climbed from
 
         rows, start, others = problem.rows, problem.cells.start, problem.allowed.copy()
         others[cells] = False
         has_terms = np.logical_or.reduceat(rows.slope.any(0) | rows.offset.any(0), start[:-1])
         slack = np.append(self._tie, np.zeros(len(rows.constant) - 1))
-        self._terrain = Terrain(*problem[:4], has_terms, *rows[:4], slack)._replace(allowed=others)
-        self._choices = np.flatnonzero(others)
-        self._first_choice = self._choices.searchsorted(start)
-        self._movable = np.flatnonzero(np.diff(self._first_choice) > 1)
-        self._random = np.random.default_rng(0)
+        constant = rows.constant + rows.weights @ problem.forest.base
+        terrain = Terrain(*problem[:4], has_terms, constant, *rows[1:4], slack)
+        self._terrain = terrain._replace(allowed=others)
 
     def prove(self, series: Series) -> None:
         count = len(self._cells)
         for block in np.array_split(np.arange(count), math.ceil(count / _BLOCK)):
             while self.status[block[0]] is None:
-                if series.is_stopped and np.isfinite(self.value).any():
-                    return
                 series.show(block[0] / count, f"{block[0]:,} of {count:,} cells")
                 self._challenge(series, block)
                 if series.is_stopped:
@@ -72,23 +66,18 @@ class Envelope:
         run = replace(series.next_run(self._tie), absolute_gap=math.inf)  # any such point will do
         outcome = series.solver.solve(handicapped, run)
         self.bound[block] = np.minimum(self.bound[block], targets + max(outcome.bound, 0.0))
-        is_first, before = not np.isfinite(self.value).any(), self.value[block]
+        before, status = self.value[block], outcome.status
         if outcome.point is not None:
             self._spread(outcome.point, is_feasible=True)
-        status = outcome.status
-        if status in (Status.OPTIMAL, Status.GAP_LIMIT) and (self.value[block] > before).any():
-            kicks = _FIRST_KICKS if is_first else _KICKS_PER_NODE * outcome.nodes
-            return self._improve(series, block, kicks)
         if status not in (Status.OPTIMAL, Status.GAP_LIMIT, Status.INFEASIBLE):
             series.note(status)
-        for position, target in zip(block.tolist(), targets.tolist(), strict=True):
-            if status not in (Status.OPTIMAL, Status.GAP_LIMIT, Status.INFEASIBLE):
-                self.status[position] = status
-            elif self.value[position] == -np.inf:
-                self.status[position] = Status.INFEASIBLE
-            else:
-                is_proved = target <= self.value[position]
-                self.status[position] = Status.OPTIMAL if is_proved else Status.GAP_LIMIT
+            self.status[block] = status
+        elif (self.value[block] > before).any():
+            self._climb_from_new(series)
+        else:
+            self.status[block] = Status.OPTIMAL
+            self.status[block[targets > before]] = Status.GAP_LIMIT
+            self.status[block[before == -np.inf]] = Status.INFEASIBLE
 
     def _targets(self, series: Series, block: np.ndarray) -> np.ndarray:
         """What a point must beat in each cell, given the user's gap."""
@@ -103,44 +92,24 @@ class Envelope:
             )
         return np.maximum(levels, self._floor)
 
-    def _improve(self, series: Series, block: np.ndarray, kicks: int) -> None:
-        """Climb from every new point, and from some of the block's after a random kick."""
-        if self._problem.rows.softmax or not len(self._movable):
-            return
-        share = min(_KICKED_SHARE, _MOST_KICKED / len(self._movable))
-        found = block[np.isfinite(self.value[block])]
-        while not series.is_stopped:
-            if self._is_new.any():
-                position, kicked = self._is_new.argmax(), self._movable[:0]
-                self._is_new[position] = False
-                if position and self.value[position] == self.value[position - 1]:
-                    continue
-            elif kicks:
-                position, kicks = found[self._random.integers(len(found))], kicks - 1
-                kicked = self._movable[self._random.random(len(self._movable)) < share]
-            else:
-                return
-            self._climb(position, kicked)
-
-    def _climb(self, position: int, kicked: np.ndarray) -> None:
-        problem, rows = self._problem, self._problem.rows
-        cell, x = self.points.cell[position].copy(), self.points.x[position].copy()
-        if len(kicked):
-            first, end = self._first_choice[kicked], self._first_choice[kicked + 1]
-            steps = self._random.random(len(kicked)) * (end - first)
-            cell[kicked] = self._choices[first + steps.astype(np.intp)]
-            x = self._within(cell, x)
-        scores = np.empty(len(problem.forest.base))
-        constant = rows.constant + rows.weights @ problem.forest.base
-        climb(self._terrain._replace(constant=constant), cell, x, _PASSES, scores)
-        level = constant[0] + rows.weights[0] @ scores + (rows.slope[0, cell] @ x)
-        if level + rows.offset[0, cell].sum() > self.value[position] + self._tie:
-            self._spread(Points(cell, x))
+    def _climb_from_new(self, series: Series) -> None:
+        """Search locally from each new point, holding the feature, until none improves."""
+        while self._is_new.any() and not self._problem.rows.softmax and not series.is_stopped:
+            position = self._is_new.argmax()
+            self._is_new[position] = False
+            if position and self.value[position] == self.value[position - 1]:
+                continue
+            cell, x = self.points.cell[position].copy(), self.points.x[position].copy()
+            climb(self._terrain, cell, x, _PASSES, np.empty(len(self._problem.forest.base)))
+            if (cell != self.points.cell[position]).any():
+                self._spread(Points(cell, x))
 
     def _spread(self, point: Points, is_feasible: bool = False) -> None:
         """Try a point in every cell of the feature. A solver's is feasible in its own."""
         cell = np.tile(point.cell, (len(self._cells), 1))
-        x = np.broadcast_to(self._within(point.cell, point.x), cell.shape)
+        cells = self._problem.cells
+        x = np.clip(point.x, cells.low[point.cell], cells.high[point.cell])
+        x = np.broadcast_to(np.where(np.isfinite(x), x, 0.0), cell.shape)
         cell[:, self._feature] = self._cells
         rows = evaluate(self._problem, Points(cell, x))
         own = rows[self._cells.searchsorted(point.cell[self._feature])]
@@ -149,11 +118,6 @@ class Envelope:
         self.points.cell[is_better], self.points.x[is_better] = cell[is_better], x[is_better]
         self.value[is_better] = rows[is_better, 0]
         self._is_new |= is_better
-
-    def _within(self, cell: np.ndarray, x: np.ndarray) -> np.ndarray:
-        cells = self._problem.cells
-        x = np.minimum(np.maximum(x, cells.low[cell]), cells.high[cell])
-        return np.where(np.isfinite(x), x, 0.0)
 
 
 def _less(problem: Problem, feature: int, cells: np.ndarray, amounts: np.ndarray) -> Problem:

@@ -10,6 +10,8 @@ from treeopt.errors import InputError
 from treeopt.problem.layout import Layout
 from treeopt.result import Result
 
+UNSEEN_PREFIX = " "  # for printing, where no name may be refused
+
 
 def input_labels(names: Iterable[Hashable], taken: Iterable[Hashable], prefix: str) -> list[Any]:
     """The inputs' column labels, which must differ from the other columns'."""

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from treeopt.errors import InputError
-from treeopt.explore.frames import results_frame
+from treeopt.explore.frames import UNSEEN_PREFIX, results_frame
 from treeopt.explore.series import Options, Series, as_count
 from treeopt.expressions import Expression, as_expression, as_names
 from treeopt.problem.forest import evaluate
 from treeopt.problem.formulas import Probe
+from treeopt.problem.spans import row_top
 from treeopt.problem.structure import Points
 from treeopt.result import Result
 from treeopt.solving import Status
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _STEP = 1e-8  # relative; values of an objective that are closer than this count as one
+_LEAST_STEP = 1e-13  # the same near zero, as a share of the objective's span
 _OUTLINE = 16  # points that are spread out first, so that a time limit leaves the whole shape
 _HALVINGS = 3  # in a row that find no point, before the rest of a gap is searched in one step
 _MOST_HALVINGS = 12  # the same, where an objective has no steps
@@ -65,7 +67,7 @@ class Front(list[Result]):
 
     def __repr__(self) -> str:
         extent = "the whole front" if self.is_complete else "part of the front"
-        return f"{len(self):,} points, {extent} ({self.status})\n\n{self.to_frame(' ')}"
+        return f"{len(self):,} points, {extent} ({self.status})\n\n{self.to_frame(UNSEEN_PREFIX)}"
 
 
 def pareto(
@@ -187,6 +189,7 @@ class _Tracer:
             )
         self._limited, self._has_steps = (stepped or limitable)[0], bool(stepped)
         self._led = 1 - self._limited
+        self._least_steps = [_LEAST_STEP * (_span(task) or 1.0) for task in self._tasks]
         self._points: list[_Point] = []
         self._gaps: list[tuple[float, int, _Gap]] = []
         self._order = itertools.count()
@@ -294,7 +297,7 @@ class _Tracer:
         result = self._series.result(
             self._tasks[0], answer._replace(value=values[0], bound=bound), began
         )
-        steps = tuple(_STEP * (size or _STEP) for size in sizes)
+        steps = tuple(np.maximum(np.multiply(_STEP, sizes), self._least_steps).tolist())
         return _Point(tuple(np.multiply(values, self.signs).tolist()), steps, answer.point, result)
 
     def _push(self, gap: _Gap) -> None:
@@ -303,6 +306,15 @@ class _Tracer:
         height = gap.left.gains[led] - gap.right.gains[led]
         if width > gap.left.steps[limited] and height > gap.right.steps[led]:
             heapq.heappush(self._gaps, (-width * height, next(self._order), gap))
+
+
+def _span(task: Task) -> float:
+    """A cheap bound on how much the objective varies."""
+    if task.problem is None or task.goal.is_product:
+        return 0.0
+    problem = task.solver_problem()
+    low, high = (task.goal.to_user(sign * row_top(problem, 0, sign)) for sign in (-1.0, 1.0))
+    return abs(high - low)
 
 
 def _moves_in_steps(task: Task) -> bool:

@@ -123,6 +123,9 @@ def size_study(
         named = _named_models(models)
         for done, (name, model) in enumerate(named.items()):
             whole = Ensemble.from_model(model, data)
+            for solver in engines.values() if not done and whole.rounds else ():
+                # A solver's first use loads its code, which is no part of a model's time.
+                _solve(series, whole.truncate(1), sense, solver, each)
             sizes = counts or [math.ceil(share * whole.n_trees) for share in _SHARES]
             sizes = sorted({min(size, whole.n_trees) for size in sizes})
             for position, size in enumerate(sizes):

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from treeopt.explore.extent import finite_extent
 from treeopt.explore.series import as_count
 from treeopt.expressions import as_names
 from treeopt.plotting.canvas import ANSWER, GREY, axes, label
-from treeopt.explore.extent import finite_extent
 from treeopt.ranges import Categories, Interval
 
 if TYPE_CHECKING:
@@ -37,10 +37,12 @@ def plot_ranges(
         shown = _most_telling(result, least, most, as_count(max_features, "max_features"))
     else:
         shown = np.array([space.index(key, "features") for key in as_names(features)], np.intp)
-    ax = axes(ax, 8.0, 1.7 + 0.34 * len(shown))
     stride = math.ceil(space.table.n_rows / _SAMPLE) if space.table else 1
     observed = space.observed(shown, slice(None, None, stride))
     ranges = [result.ranges[space.names[index]] for index in shown]
+    names, texts = [label(space.names[i]) for i in shown], [label(within, 30) for within in ranges]
+    letters = sum(max(map(len, side), default=0) for side in (names, texts))
+    ax = axes(ax, 5.0 + 0.08 * letters, 1.7 + 0.34 * len(shown))
     for row, (index, within, column) in enumerate(zip(shown, ranges, observed.T, strict=True)):
         x, column = result._point.x[index], column[np.isfinite(column)]
         if isinstance(within, Interval):
@@ -49,9 +51,9 @@ def plot_ranges(
             _draw_labels(ax, row, within, x, column, space.features[index].categories or ())
 
     rows = range(len(shown))
-    ax.set_yticks(rows, [label(space.names[index]) for index in shown])
+    ax.set_yticks(rows, names)
     beside = ax.secondary_yaxis("right")
-    beside.set_yticks(rows, [label(within, 30) for within in ranges])
+    beside.set_yticks(rows, texts)
     for side in (ax, beside):
         side.tick_params(axis="y", length=0)
         side.spines[["left", "right"]].set_visible(False)

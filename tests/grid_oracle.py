@@ -1,0 +1,84 @@
+"""Small models on a grid of inputs, where `predict` on every point is the whole truth."""
+
+import itertools
+from functools import cache
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import xgboost
+from sklearn.ensemble import RandomForestRegressor
+
+LEVELS = {"a": range(8), "b": range(0, 60, 10), "c": range(4), "kind": ["ash", "elm", "oak", "yew"]}
+KINDS = ["xgboost", "lightgbm", "forest", "binary", "multiclass"]
+
+
+class Grid:
+    """Every numeric column of `data` is an integer, so `points` holds each allowed input."""
+
+    def __init__(self, kind, seed):
+        random = np.random.default_rng(seed)
+        levels = {**LEVELS, "b": range(51)}
+        self.points = self.frame(list(itertools.product(*levels.values())))
+        coarse = self.frame(list(itertools.product(*LEVELS.values())))
+        self.data = coarse.sample(500, random_state=seed, ignore_index=True)
+        if kind == "forest":
+            self.points = self.points[self.points.kind == "ash"].drop(columns="kind")
+            self.points = self.points.reset_index(drop=True)
+        codes = self.data.assign(b=self.data.b // 10, kind=self.data.kind.cat.codes)
+        self.data = self.data[list(self.points)]
+        self.target = random.normal(size=(8, 6))[codes.a, codes.b] + 0.2 * codes.a.to_numpy()
+        self.target += random.normal(size=(6, 4, 4))[codes.b, codes.c, codes.kind]
+        self.model = _fit(kind, self.data, self.target, seed)
+        self.output = {"multiclass": {"output": 2}}.get(kind, {})
+        self.values = self.predict(self.points)
+        assert len(np.unique(self.values)) > 20
+
+    @staticmethod
+    def frame(rows):
+        kinds = pd.CategoricalDtype(LEVELS["kind"])
+        return pd.DataFrame(rows, columns=list(LEVELS)).astype({"kind": kinds})
+
+    def predict(self, frame):
+        frame = frame[list(self.data)]
+        if hasattr(self.model, "predict_proba"):
+            return self.model.predict_proba(frame)[:, -1].astype(float)
+        return self.model.predict(frame).astype(float)
+
+
+def _fit(kind, data, target, seed):
+    small = {"n_estimators": 8, "max_depth": 4, "random_state": seed, "n_jobs": 1}
+    light = {**small, "min_child_samples": 3, "min_data_per_group": 3, "verbose": -1}
+    match kind:
+        case "xgboost":
+            return xgboost.XGBRegressor(**small, enable_categorical=True).fit(data, target)
+        case "lightgbm":
+            return lightgbm.LGBMRegressor(**light).fit(data, target)
+        case "forest":
+            return RandomForestRegressor(**small).fit(data, target)
+        case "binary":
+            return lightgbm.LGBMClassifier(**light).fit(data, target > np.median(target))
+    labels = pd.qcut(target, 3, labels=False)
+    return lightgbm.LGBMClassifier(**{**light, "n_estimators": 3}).fit(data, labels)
+
+
+@cache
+def grid(kind, seed=0):
+    return Grid(kind, seed)
+
+
+class Interrupting:
+    """The search, until Ctrl-C comes at the start of one of its solves."""
+
+    name = "search"
+
+    def __init__(self, solves):
+        self.left = solves
+
+    def solve(self, problem, run):
+        from treeopt import Search
+
+        self.left -= 1
+        if self.left < 0:
+            raise KeyboardInterrupt
+        return Search().solve(problem, run)
