@@ -9,36 +9,47 @@ from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
 import numba
+import numpy as np
 from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_njit: Any = numba.njit  # Its type stub lacks some of the options.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_LEAN = _OPTIONS | {"_nrt": False}
+
+# Unsigned indices skip Numba's test for negative ones, but need this cast before a subtraction.
+signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, on first use, and cache it on disk."""
+    """Compile a function that Python calls, on first use, and cache it on disk.
+
+    It must not return arrays: Numba boxes them in Python code, and crashes if Ctrl-C comes then.
+    """
     return _cached(function, _OPTIONS)
 
 
 def lean_kernel(function: Function) -> Function:
-    """A kernel that counts no references, and so can neither allocate nor return an array."""
-    return _cached(function, _OPTIONS | {"_nrt": False})
+    """A kernel that counts no references, and so cannot allocate."""
+    return _cached(function, _LEAN)
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
     function.__qualname__ += f"_{_fingerprint(function):08x}"  # Numba names its cache after this.
     try:
-        return numba.njit(cache=True, **options)(function)
+        return _njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no writable cache folder.
-        return numba.njit(**options)(function)
+        return _njit(**options)(function)
 
 
 def _fingerprint(function: Callable[..., Any]) -> int:
     """Numba watches only a kernel's own file; this also covers those that it imports from."""
     modules = [function.__module__]
     for module in modules:
-        sources = {getattr(value, "__module__", None) for value in vars(sys.modules[module]).values()}
+        sources = {
+            getattr(value, "__module__", None) for value in vars(sys.modules[module]).values()
+        }
         modules += sorted(name for name in sources if _is_ours(name) and name not in modules)
     return zlib.crc32(b"".join(map(_read_source, modules)))
 
@@ -54,7 +65,7 @@ def _read_source(module: str) -> bytes:
 
 def subkernel(function: Function) -> Function:
     """A lean function that only kernels call. Calling it from Python crashes."""
-    return numba.njit(no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)(function)
+    return _njit(no_cpython_wrapper=True, forceinline=True, **_LEAN)(function)
 
 
 class _CompileWatch(event.Listener):

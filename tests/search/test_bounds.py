@@ -12,8 +12,8 @@ from treeopt.search.cuts.branch import root_branch
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.frontier import Frontier
 from treeopt.search.node import ORIGIN, SLOT
-from treeopt.search.shrink import shrink
 from treeopt.search.root import make_root
+from treeopt.search.shrink import shrink
 from treeopt.search.side_branch import sweep_branch
 from treeopt.search.sweeps import new_swept, sweep
 from treeopt.search.workspace import Workspace
@@ -68,8 +68,9 @@ def dense(rows, n_columns):
 def test_every_row_and_cut_holds_at_every_input(seed, monkeypatch):
     found = {"find_cliques": [], "find_cycles": []}
     for name, kept in found.items():
+        find = getattr(iterates, name)
 
-        def keep(*arguments, find=getattr(iterates, name), kept=kept):
+        def keep(*arguments, find=find, kept=kept):
             rows, work = find(*arguments)
             kept.append(rows)
             return rows, work

@@ -139,4 +139,6 @@ def test_kernels_run_as_plain_python_which_checks_every_index():
         "model = GradientBoostingRegressor(n_estimators=15, random_state=0).fit(grid, y)\n"
         "assert treeopt.optimize(model).value == model.predict(grid).max()\n"
     )
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True
+    )

@@ -44,7 +44,9 @@ class Search:
 
 def warm_start(problem: Problem, run: Run) -> Points | None:
     """A good input for another solver to start from, if a few nodes find one."""
-    outcome = Search(_WARM_START_NODES).solve(problem, Run(run.clock, cutoff=run.cutoff, known=run.known))
+    outcome = Search(_WARM_START_NODES).solve(
+        problem, Run(run.clock, cutoff=run.cutoff, known=run.known)
+    )
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
     return outcome.point

@@ -3,12 +3,12 @@
 import numpy as np
 
 from treeopt.search.logits import exact_rows
-from treeopt.search.node import ORIGIN, Node
+from treeopt.search.node import Node
 from treeopt.search.workspace import Workspace
 
 
-def best_in_box(space: Workspace, node: Node, ends: np.ndarray) -> np.ndarray:
-    """The best input of a node with no trees and one slot per axis; NaN if there is none."""
+def best_in_box(space: Workspace, node: Node, ends: np.ndarray) -> np.ndarray | None:
+    """The best input of a node with no trees and one slot per axis; whole numbers aside."""
     from scipy.optimize import linprog
 
     if len(ends) == 0:
@@ -23,10 +23,6 @@ def best_in_box(space: Workspace, node: Node, ends: np.ndarray) -> np.ndarray:
         -(slope / size[:, None])[1:],
         (constant / size)[1:],
         bounds=ends,
-        integrality=space.standard.problem.cells.integer[node.axes[:-1, ORIGIN]],
-        options={"primal_feasibility_tolerance": 1e-10, "mip_rel_gap": 0.0},
+        options={"primal_feasibility_tolerance": 1e-10},
     )
-    if not result.success:
-        return np.full(len(ends), np.nan)
-    whole = space.standard.problem.cells.integer[node.axes[:-1, ORIGIN]]
-    return np.clip(np.where(whole, np.rint(result.x), result.x), *ends.T)
+    return result.x.clip(*ends.T) if result.success else None

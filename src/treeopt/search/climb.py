@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, subkernel
+from treeopt.jit import kernel, signed, subkernel
 from treeopt.problem.structure import Cells, Forest, Splits
 
 
@@ -28,7 +28,7 @@ def _child(splits: Splits, right: np.ndarray, node: int, split: int, cell: int) 
     left = False
     for run in range(splits.start[split], splits.start[split + 1]):
         left |= (splits.first[run] <= cell) & (cell < splits.end[run])
-    return node + 1 if left else np.int64(right[node])
+    return node + 1 if left else signed(right[node])
 
 
 @kernel
@@ -66,16 +66,16 @@ def climb(
         for feature in range(len(cell) + 1):
             for k in range(n_walk):
                 tree = walk[k]
-                node = np.int64(forest.root[tree])
+                node = signed(forest.root[tree])
                 while right[node] >= 0:
-                    split = np.int64(forest.split[node])
+                    split = signed(forest.split[node])
                     tested = splits.feature[split]
                     is_new = latest[tested] == 0 or listed[latest[tested], 0] != tree
                     if is_new and tested >= feature and n_listed + 1 < len(listed):
                         n_listed += 1
                         listed[n_listed, 0], listed[n_listed, 1] = tree, latest[tested]
                         latest[tested] = n_listed
-                    node = _child(splits, right, node, split, np.int64(cell[tested]))
+                    node = _child(splits, right, node, split, signed(cell[tested]))
                 change, reached[tree] = forest.value[node] - reached[tree], forest.value[node]
                 scores[forest.score[tree]] += change
                 for row in range(n_rows):
@@ -100,15 +100,19 @@ def climb(
                 stack[0, 0], stack[0, 1], stack[0, 2], height = forest.root[tree], first, end, 1
                 while height:
                     height -= 1
-                    node = np.int64(stack[height, 0])
-                    low, high = np.int64(stack[height, 1]), np.int64(stack[height, 2])
+                    node = signed(stack[height, 0])
+                    low, high = signed(stack[height, 1]), signed(stack[height, 2])
                     while right[node] >= 0:
-                        split = np.int64(forest.split[node])
-                        here = np.int64(cell[splits.feature[split]])
+                        split = signed(forest.split[node])
+                        here = signed(cell[splits.feature[split]])
                         if splits.feature[split] == feature:
                             here, turn = low, high
                             for run in range(splits.start[split], splits.start[split + 1]):
-                                edge = splits.first[run] if splits.first[run] > low else splits.end[run]
+                                edge = (
+                                    splits.first[run]
+                                    if splits.first[run] > low
+                                    else splits.end[run]
+                                )
                                 turn = min(turn, edge) if edge > low else turn
                             if turn < high:
                                 stack[height, 0], stack[height, 1] = node, turn
@@ -152,7 +156,9 @@ def climb(
                 value, violation = trial[0] + slope[0, candidate] * place, 0.0
                 for row in range(1, n_rows):
                     violation += max(-trial[row] - slope[row, candidate] * place - slack[row], 0.0)
-                if violation < best_violation or (violation == best_violation and value > best_value):
+                if violation < best_violation or (
+                    violation == best_violation and value > best_value
+                ):
                     best_value, best_violation = value, violation
                     cell[feature], x[feature], moved = candidate, place, True
             for row in range(n_rows):

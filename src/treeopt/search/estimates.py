@@ -100,7 +100,9 @@ def weigh(
 
 
 @kernel
-def find_highest(axes: np.ndarray, alive: np.ndarray, table: np.ndarray, highest: np.ndarray) -> None:
+def find_highest(
+    axes: np.ndarray, alive: np.ndarray, table: np.ndarray, highest: np.ndarray
+) -> None:
     """Add to each row's base the most that the table can give it."""
     for row in range(len(highest)):
         for axis in range(len(axes) - 1):

@@ -8,14 +8,12 @@ from treeopt.problem.structure import Points
 from treeopt.search.axes import Axes
 from treeopt.search.climb import Terrain, climb
 from treeopt.search.logits import exact_rows, tangent_rows
-from treeopt.search.standard import Standard
+from treeopt.search.standard import ROUNDING, Standard
 
 # A bound within this share of the incumbent counts as a tie. Values are measured from the cheap
 # bound, and the rounding of our sums is over a hundred times smaller.
 _TIE = 1e-11
-# The rounding of a row, and the most by which a point may miss it, as shares of its parts' size.
-ROUNDING = 1e-14
-_FEASIBILITY = 1e-12
+_FEASIBILITY = 1e-12  # the most by which a point may miss a row, as a share of its parts' size
 _PASSES = 8
 
 
@@ -31,24 +29,30 @@ class Incumbent:
         self._terrain = Terrain(
             *problem[:4], standard.has_terms, *problem.rows[:4], ROUNDING * standard.magnitude
         )
-        self._is_bare, self._sloped = standard.is_bare, problem.rows.slope.any(axis=0)
+        self._is_bare = standard.is_bare
         self._step = _least_step(standard)
         self._cutoff = cutoff
         self._raise_target(cutoff, 0.0)
 
-    def offer_slots(self, slots: np.ndarray, x: np.ndarray | None = None, passes: int = _PASSES) -> None:
+    def offer_slots(
+        self, slots: np.ndarray, x: np.ndarray | None = None, passes: int = _PASSES
+    ) -> None:
         """Offer the point with these root slots, one per axis."""
         cell = self._axes.cell[slots[: len(self._standard.has_terms)]]
-        self.offer(Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes)
+        self.offer(
+            Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes
+        )
 
     def offer(self, point: Points, passes: int = _PASSES) -> None:
         """Improve the point in place by passes of local search, and keep it if it is the best."""
         standard, terrain = self._standard, self._terrain
         scores = np.empty(terrain.weights.shape[1])
         if not self._is_bare:
-            cells, sloped = terrain.cells, self._sloped[point.cell]
+            cells, sloped = terrain.cells, terrain.slope[:, point.cell].any(axis=0)
             x = np.where(cells.integer, np.rint(point.x), point.x)
-            point.x[:] = np.where(sloped, x.clip(cells.low[point.cell], cells.high[point.cell]), 0.0)
+            point.x[:] = np.where(
+                sloped, x.clip(cells.low[point.cell], cells.high[point.cell]), 0.0
+            )
         if standard.logits and passes:
             climb(terrain, point.cell, point.x, 0, scores)
             self.offer(Points(point.cell.copy(), point.x.copy()), 0)

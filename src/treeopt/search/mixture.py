@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, subkernel
+from treeopt.jit import kernel, signed, subkernel
 from treeopt.search.node import DEAD, ORIGIN, SLOT, Node
 
 _DEAREST = 1e7  # The price of a row that no mixture meets.
@@ -72,7 +72,10 @@ def mix(
     """
     n_rows, level = len(base), mixture.share
     # Place 0 of a column is its objective; in the basis, that row makes the shares add up to 1.
-    inverse, columns = np.empty((n_rows, n_rows), np.float64), np.empty((n_rows, n_rows), np.float64)
+    inverse, columns = (
+        np.empty((n_rows, n_rows), np.float64),
+        np.empty((n_rows, n_rows), np.float64),
+    )
     is_point, corner = np.empty(n_rows, np.uint32), np.empty(len(axes) - 1, np.uint32)
     trial, column = np.empty(n_rows, np.float64), np.empty(n_rows, np.float64)
     direction = np.empty(n_rows, np.float64)
@@ -174,16 +177,18 @@ def unmix(
 ) -> None:
     """Write one input that stands for the mixture, by root axis.
 
-    Where the mixture gets more from several slots than that input can, the difference is added
-    to the dispute about a threshold between them.
+    Where the mixture gets more from several slots than that input can, the difference is the
+    dispute about a threshold between them.
     """
     share, corner = mixture.share, mixture.corner
     for axis in range(len(node.axes) - 1):
-        first, last = np.int64(node.axes[axis + 1, SLOT]), np.int64(node.axes[axis, SLOT])
+        first, last = signed(node.axes[axis + 1, SLOT]), signed(node.axes[axis, SLOT])
+        for slot in range(last, first):
+            dispute[slot] = 0.0
         chosen, heaviest, mean, least, most = last, 0.0, 0.0, np.inf, -np.inf
         for k in range(len(share)):
             if share[k] > 0:
-                slot = np.int64(corner[k, axis] >> 1)
+                slot = signed(corner[k, axis] >> 1)
                 first, last = min(first, slot), max(last, slot)
                 place = ends[slot, corner[k, axis] & 1]
                 mean, least, most = mean + share[k] * place, min(least, place), max(most, place)
@@ -204,4 +209,4 @@ def unmix(
                     if share[k] > 0:
                         missing += share[k] * table[corner[k, axis] >> 1, corner[k, axis] & 1, row]
                 lost += (price[row] + 1e-6) * max(missing, 0.0)
-            dispute[chosen if chosen - first > last - chosen else chosen + 1] += lost
+            dispute[chosen if chosen - first > last - chosen else chosen + 1] = lost

@@ -1,4 +1,4 @@
-"""Large-neighbourhood search: races over the inputs between the incumbent and a fractional point."""
+"""Large-neighbourhood search: races over what lies between the incumbent and a fractional point."""
 
 import numpy as np
 
@@ -6,8 +6,11 @@ from treeopt.search.cuts.branch import CutBranch
 from treeopt.search.cuts.rounding import neighbourhood
 from treeopt.search.frontier import Frontier
 from treeopt.search.race import Race
-from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
+
+_SHARE = 0.15  # of the cuts' work; it falls to a quarter of this while nothing is found
+_FIRST_SIZE = 0.3
+_WORK_PER_ENTRY = 2.0
 
 
 class Nearby:
@@ -17,7 +20,7 @@ class Nearby:
         self._space = space
         self.race: Race | None = None
         self.credit = 0.0  # the work that it is owed
-        self._size, self._share, self._limit = O.lnssize, O.lns, 0.0
+        self._size, self._share, self._limit = _FIRST_SIZE, _SHARE, 0.0
         self._value_before = -np.inf
 
     def earn(self, work: float) -> None:
@@ -31,9 +34,9 @@ class Nearby:
         growth = 1.25 if race.work < self._limit / 2 else 1.0 if race.work < self._limit else 0.8
         self.race, self._size = None, min(self._size * growth, 0.95)
         if self._space.incumbent.value > self._value_before:
-            self.credit, self._share = self.credit + race.work, O.lns
+            self.credit, self._share = self.credit + race.work, _SHARE
         else:
-            self._share = max(0.9 * self._share, O.lns / 4)
+            self._share = max(0.9 * self._share, _SHARE / 4)
 
     def start(self, cuts: Frontier) -> None:
         """Begin a race around the most promising fractional point, if there is none."""
@@ -47,6 +50,6 @@ class Nearby:
         centre = space.axes.cell[: space.axes.start[len(best.cell)]].searchsorted(best.cell)
         alive = neighbourhood(relaxation, point, centre, self._size)
         self.race = Race(space, relaxation.node, alive, branch.bound)
-        self._limit = O.lnswork * len(relaxation.node.entries) + 0.02 * cuts.work
+        self._limit = _WORK_PER_ENTRY * len(relaxation.node.entries) + 0.02 * cuts.work
         self._value_before = space.incumbent.value
         self.credit -= 500

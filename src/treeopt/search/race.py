@@ -11,7 +11,6 @@ from treeopt.search.node import Node
 from treeopt.search.shrink import shrink
 from treeopt.search.side_branch import sweep_branch
 from treeopt.search.sweep_branch import SweepBranch
-from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
 
 # Past these sizes a round of cuts takes too long, or too much memory, to be of use.
@@ -51,13 +50,16 @@ class Race:
         sweeps, cuts, target = self.sweeps, self.cuts, self._space.incumbent.target
         if cuts is None:
             return self.frontiers
-        if O.mode == "cuts": return self.frontiers[-1:]
         bound, (checked_work, checked_bound) = cuts.bound(), self._last_check
         if cuts.work > 2 * checked_work + self._head_start:
             self._cuts_are_stuck = checked_bound - bound < _STUCK * (bound - target)
             self._last_check = cuts.work, bound
-        lead = 0.7 if self._cuts_are_stuck else (sweeps.bound() - target) / (bound - target)
-        return [sweeps, cuts] if sweeps.work * min(lead, 100.0) ** 3 <= cuts.work else [cuts, sweeps]
+        lead = (
+            0.7 if self._cuts_are_stuck else (sweeps.bound() - target) / max(bound - target, 1e-300)
+        )
+        # Only sweeps place an input within its slots, so with terms they keep a fifth of the work.
+        lead = min(lead, 100.0 if self._space.standard.is_bare else 1.6)
+        return [sweeps, cuts] if sweeps.work * lead**3 <= cuts.work else [cuts, sweeps]
 
     def note_sweeps(self, children: Sequence[Branch]) -> None:
         """Once sweeps branch, give them about the work that the root would take with cuts."""
@@ -67,12 +69,12 @@ class Race:
         first, second = (child for child in children if isinstance(child, SweepBranch))
         node = first.node
         fits = 0 < len(node.entries) <= _MOST_ENTRIES and len(node.slot_origin) <= _MOST_SLOTS
-        if fits and len(standard.magnitude) <= _MOST_ROWS and not standard.logits and O.mode != "sweeps":
+        if fits and len(standard.magnitude) <= _MOST_ROWS and not standard.logits:
             self._entrant = node, first.alive | second.alive, first.bound
             # Cuts converge slowly where many trees share an axis, and through links.
             per_entry = min(0.1 * len(node.groups) / len(node.axes), 10.0)
             root_work = 3000 + per_entry * len(node.entries) + 30 * len(self._space.axes.links)
-            self._head_start = self.sweeps.work + root_work * O.head * (O.mode != "cuts")
+            self._head_start = self.sweeps.work + root_work
 
     def _start_cuts(self, node: Node, alive: np.ndarray, bound: float) -> None:
         self._entrant, root = None, shrink(node, alive, self._space.pinned)

@@ -59,7 +59,7 @@ def make_root(forest: Forest, axes: Axes, least: np.ndarray) -> Node:
 def _list_entries(
     forest: Forest, axes: Axes, wanted_before: np.ndarray, cursor: np.ndarray, entries: np.ndarray
 ) -> None:
-    """Advance each axis's cursor by its entries, storing (leaf, first, end slot) if there is room."""
+    """Count each axis's entries in its cursor; store (leaf, first, end slot) if there is room."""
     right, store = forest.right, len(entries) > 0
     box = np.empty((len(cursor), 2), np.uint32)
     on_path, uses = np.empty(len(cursor), np.uint32), np.empty(len(cursor), np.uint32)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeopt.jit import kernel
+from treeopt.jit import kernel, signed
 from treeopt.search.node import DEAD, ENTRY, GROUP, ORIGIN, SEGMENT, SLOT, Node
 
 _LIVE, _CERTAIN = 1, 2  # flags of a leaf: some input that is left reaches it; all do
@@ -86,7 +86,7 @@ def _survey(
         before = n_leaves
         for leaf in range(trees[tree, 0], trees[tree + 1, 0]):
             n_leaves += live[leaf]
-            n_entries += np.int64(live[leaf] * restricting[leaf])
+            n_entries += signed(live[leaf] * restricting[leaf])
             live[leaf] *= _LIVE + _CERTAIN * (restricting[leaf] == 0)
         if n_leaves == before:
             return False, 0, 0
@@ -137,7 +137,7 @@ def _compact(
         new.axes[n_axes, SEGMENT], new.axes[n_axes, ENTRY] = n_segments, n_entries
         new.axes[n_axes, ORIGIN] = origin
         for group in range(axes[axis, GROUP], axes[axis + 1, GROUP]):
-            first_segment, end_segment = np.int64(groups[group, 1]), np.int64(groups[group + 1, 1])
+            first_segment, end_segment = signed(groups[group, 1]), signed(groups[group + 1, 1])
             for segment in range(end_segment - first_segment + 1):
                 segment_index[segment] = 0
             first_entry, shift = n_entries, 0.0

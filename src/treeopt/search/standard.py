@@ -7,6 +7,8 @@ import numpy as np
 
 from treeopt.problem.structure import Forest, Problem, Rows, Softmax
 
+ROUNDING = 1e-14  # how far our own arithmetic can move a row, as a share of its magnitude
+
 
 class Logit(NamedTuple):
     """Adds `s[own] - sign * log(sum(exp(shift - sign * s[rivals])))` to a row, for scores s.
@@ -57,7 +59,7 @@ class Standard(NamedTuple):
 def standardise(problem: Problem) -> Standard:
     cells, rows = problem.cells, problem.rows
     signed = np.hstack([np.maximum(rows.weights, 0.0), np.maximum(-rows.weights, 0.0)])
-    used = signed.any(axis=0)
+    used = np.count_nonzero(signed, axis=0) > 0
     for softmax in rows.softmax:
         used[_signed_classes(softmax, rows)] = True
     forest, base, depth = _signed_forest(problem.forest, np.flatnonzero(used))

@@ -9,7 +9,6 @@ from treeopt.search.frontier import Branch, Frontier
 from treeopt.search.nearby import Nearby
 from treeopt.search.race import Race
 from treeopt.search.root import make_root
-from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
 
 # Shares of the memory limit: what sweeps and cuts may hold to save work, and what branches may
@@ -34,15 +33,9 @@ class Strategy:
         weights = standard.problem.rows.weights[0]
         least = np.minimum(incumbent.target / weights, 0) if standard.is_bare else weights - np.inf
         root = make_root(standard.problem.forest, axes, least)
-        if O.known is not None: incumbent.target = standard.from_original(O.known) - 1e-7
         self._whole = Race(space, root, np.ones(len(axes.cell), np.bool_), standard.ceiling)
         self._nearby = Nearby(space)
         self.work = 0.0
-
-    def describe(self):  # DEV
-        so = self._space.standard.to_original  # DEV
-        return " ".join(f"[{f.work/1e6:.2f} {so(f.bound()):.3f} {f.nbytes/1e6:.0f}MB]" for f in self._whole.frontiers) + f" lns {self._nearby._size:.2f} found " + " ".join(self.found[-4:])  # DEV
-    found = []  # DEV
 
     def bound(self) -> float:
         return self._whole.bound()
@@ -82,9 +75,6 @@ class Strategy:
             self._nearby.credit -= work
         elif by_cuts:
             self._nearby.earn(work)
-        if self._space.incumbent.value != getattr(self, "_seen", 0):  # DEV
-            self._seen = self._space.incumbent.value  # DEV
-            self.found = self.found + [f"{self._space.standard.to_original(self._space.incumbent.value):.4f}@{self.work/1e6:.2f}{'' if is_whole else 'L'}"]  # DEV
 
     def _take_nearby(self) -> Job | None:
         if self._whole.cuts is not None:

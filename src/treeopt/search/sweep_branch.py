@@ -1,7 +1,7 @@
 """Branches that are bounded by sweeps."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from treeopt.search.frontier import PAUSE_WORK, Branch
 from treeopt.search.node import DEAD, ORIGIN, SLOT, Node
 from treeopt.search.shrink import shrink
 from treeopt.search.sweeps import Swept, cull_leaves, find_dispute, new_swept, sweep
-from treeopt.search.tune import O
 from treeopt.search.workspace import Workspace
 
 _STALL = 0.05  # Branch once a sweep closes less than this share of the room.
@@ -25,7 +24,8 @@ class SweepBranch:
         self.space, self.node, self.alive, self.bound = space, node, alive, bound
         self.nbytes = node.nbytes
         # To be found again from few bytes: the first node, and the root slots ruled out since.
-        self._anchor, self._decisions, self._is_light = (node, alive), (), False
+        self._anchor, self._is_light = (node, alive), False
+        self._decisions: tuple[Any, ...] = ()  # a linked list: (first and end slot, earlier ones)
         self._weight = space.standard.problem.rows.weights[0]  # of each score in a sweep
         self._dual = np.inf  # the bound that the node's own multipliers give
         self._branched: tuple[int, float] | None = None  # root axis, disputed share of the room
@@ -64,16 +64,16 @@ class SweepBranch:
             if len(node.value) == 0:
                 return self._settle(swept)
             left = len(node.value)
-            while not stalled and left > O.reshrink * len(node.value):
+            while not stalled and left > _SHRINK_BELOW * len(node.value):
                 self._work += 5 + 0.007 * len(node.multiplier)
                 before, sweeps = self.bound, sweeps + 1
                 left = self._tighten(swept)
                 room = self.bound - self.space.incumbent.target
                 if room <= 0:
                     return []
-                if self._work > PAUSE_WORK and before - self.bound >= O.stall * room:
+                if self._work > PAUSE_WORK and before - self.bound >= _STALL * room:
                     return [self]
-                stalled = sweeps > 1 and before - self.bound < O.stall * room
+                stalled = sweeps > 1 and before - self.bound < _STALL * room
         return self._split(swept, room) or [self]
 
     def _enter(self) -> None:
@@ -112,8 +112,6 @@ class SweepBranch:
         merit = np.maximum.reduceat(dispute, starts[:-1]) / room
         if not merit.any():
             return []
-        if O.rule:
-            merit = np.sqrt(merit * np.add.reduceat(dispute, starts[:-1]) / room)
         axis = space.pseudo_costs.scale(origins, merit).argmax()
         first, end = starts[axis : axis + 2]
         slot = first + dispute[first:end].argmax()

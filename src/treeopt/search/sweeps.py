@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, subkernel
+from treeopt.jit import kernel, signed, subkernel
 from treeopt.search.node import DEAD, ENTRY, GROUP, ORIGIN, SEGMENT, SLOT, Node
 
 
@@ -50,7 +50,7 @@ def _fill_maxima(table: np.ndarray, width: int, levels: int) -> None:
 @subkernel
 def _cover(log2: np.ndarray, width: int, first: int, end: int) -> tuple[np.uint64, np.uint64]:
     """The two places in such a table that together cover a range."""
-    level = np.int64(log2[np.uint64(end - first)])
+    level = signed(log2[np.uint64(end - first)])
     return np.uint64(level * width + first), np.uint64(level * width + end - (1 << level))
 
 
@@ -68,8 +68,8 @@ def sweep(
     alive, loss, message = swept.alive, swept.loss, swept.message
     most_slots = most_segments = 1
     for axis in range(len(axes) - 1):
-        most_slots = max(most_slots, np.int64(axes[axis + 1, SLOT] - axes[axis, SLOT]))
-        most_segments = max(most_segments, np.int64(axes[axis + 1, SEGMENT] - axes[axis, SEGMENT]))
+        most_slots = max(most_slots, signed(axes[axis + 1, SLOT] - axes[axis, SLOT]))
+        most_segments = max(most_segments, signed(axes[axis + 1, SEGMENT] - axes[axis, SEGMENT]))
     log2 = np.empty(most_slots + 1, np.uint32)
     log2[1] = 0
     for n in range(2, most_slots + 1):
@@ -81,14 +81,14 @@ def sweep(
 
     bound = 0.0
     for axis in range(len(axes) - 1):
-        slot0, segment0 = np.int64(axes[axis, SLOT]), np.int64(axes[axis, SEGMENT])
+        slot0, segment0 = signed(axes[axis, SLOT]), signed(axes[axis, SEGMENT])
         n_slots, n_segments = axes[axis + 1, SLOT] - slot0, axes[axis + 1, SEGMENT] - segment0
         first_group, end_group = axes[axis, GROUP], axes[axis + 1, GROUP]
         first_entry, end_entry = axes[axis, ENTRY], axes[axis + 1, ENTRY]
         longest = 1
         for group in range(first_group, end_group):
-            longest = max(longest, np.int64(groups[group + 1, 1] - groups[group, 1]))
-        levels = np.int64(log2[longest]) + 1
+            longest = max(longest, signed(groups[group + 1, 1] - groups[group, 1]))
+        levels = signed(log2[longest]) + 1
 
         # Each tree's best leaf per segment, this axis's multipliers aside. A range is written to
         # two places of a table and pushed down, so that no loop depends on an entry's length.
@@ -223,7 +223,7 @@ def find_dispute(
                     dispute[segments[segment, 0]] += tree_weight * abs(message[segment] - previous)
                 previous = message[segment]
     for axis in range(len(axes) - 1):
-        first, end = np.int64(axes[axis, SLOT]), np.int64(axes[axis + 1, SLOT])
+        first, end = signed(axes[axis, SLOT]), signed(axes[axis + 1, SLOT])
         best = first
         for slot in range(first, end):
             if loss[slot] < loss[best]:

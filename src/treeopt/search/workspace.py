@@ -6,11 +6,9 @@ import numpy as np
 
 from treeopt.problem.structure import Problem
 from treeopt.search.axes import make_axes
-from treeopt.search.incumbent import ROUNDING, Incumbent
-from treeopt.search.logits import rival_rows
+from treeopt.search.incumbent import Incumbent
 from treeopt.search.pseudo_costs import PseudoCosts
-from treeopt.search.standard import standardise
-from treeopt.search.tune import O
+from treeopt.search.standard import ROUNDING, standardise
 
 _CLIMB_SHARE = 0.1  # of the work, for local search from the nodes' best slots
 
@@ -30,16 +28,11 @@ class Workspace:
 
     def should_climb(self, work: float) -> bool:
         """Whether the work since the last local search has earned another."""
-        self._climb_credit += O.climb * work
+        self._climb_credit += _CLIMB_SHARE * work
         if self._climb_credit < 0:
             return False
         self._climb_credit = -self._climb_work
         return True
-
-    @cached_property
-    def weights(self) -> np.ndarray:
-        """The rows' weights on the scores, followed by those of the logits' rival rows."""
-        return np.vstack([self.standard.problem.rows.weights, *rival_rows(self.standard)])
 
     @cached_property
     def slot_ends(self) -> np.ndarray:
@@ -51,8 +44,9 @@ class Workspace:
 
     @cached_property
     def slot_terms(self) -> np.ndarray:
-        """Slope and offset for each root slot and each row of `weights`."""
+        """Slope and offset for each root slot and each row, the logits' rival rows included."""
         rows, cell = self.standard.problem.rows, self.axes.cell[self.axes.cell >= 0]
-        terms = np.zeros((len(self.axes.cell), len(self.weights), 2))
+        n_rivals = sum(len(logit.rivals) for logit in self.standard.logits)
+        terms = np.zeros((len(self.axes.cell), len(rows.constant) + n_rivals, 2))
         terms[: len(cell), : len(rows.constant)] = np.stack([rows.slope.T, rows.offset.T], 2)[cell]
         return terms

@@ -9,7 +9,12 @@ from treeopt.search.cuts.rounding import round_point, threshold_merits
 from treeopt.search.frontier import PAUSE_WORK, Branch
 from treeopt.search.node import DEAD
 from treeopt.search.side_branch import sweep_branch
-from treeopt.search.tune import O, timed, T
+
+# Branch once the last few rounds of cuts have each closed less than a share of the room. Below the
+# root that is nearly always after one round: more rounds were measured to save no nodes.
+_ROOT_STALL, _STALL = (0.02, 4), (0.6, 1)
+_FIRST_IMPROVEMENTS, _IMPROVEMENTS = 8, 2
+_FEW_LEAVES = 1.2  # per tree
 
 
 class CutBranch:
@@ -32,7 +37,9 @@ class CutBranch:
         self._iterate: Iterate | None = None
         self._duals: list[float] = []  # one for each round of cuts
         self.least_nbytes = 1000 + self._alive.nbytes
-        self.nbytes = self.least_nbytes + (start.nbytes * 2 // 3 if fallback else 0)  # shared by two
+        self.nbytes = self.least_nbytes + (
+            start.nbytes * 2 // 3 if fallback else 0
+        )  # shared by two
 
     def lighten(self) -> None:
         self._start, self.nbytes = self._fallback or self._start, self.least_nbytes
@@ -47,7 +54,7 @@ class CutBranch:
         relaxation = self.relaxation
         if self._iterate is None:
             alive = np.unpackbits(self._alive, count=len(relaxation.objective)).view(np.bool_)
-            if timed("propagate", propagate, relaxation.boxes, alive):
+            if propagate(relaxation.boxes, alive):
                 self._iterate = Iterate(relaxation, self._start, alive)
         children, work = [], 100.0
         if self._iterate is not None:
@@ -62,29 +69,29 @@ class CutBranch:
         relaxation, duals = self.relaxation, self._duals
         space, incumbent = relaxation.space, relaxation.space.incumbent
         is_root = self._fallback is None
-        stall, span = (O.rootstall, O.rootspan) if is_root else (O.cstall, O.span)
+        stall, span = _ROOT_STALL if is_root else _STALL
         while iterate.work < PAUSE_WORK:
             started = iterate.work
             if duals:
                 iterate.separate()
-            for _ in range(O.per if duals else O.first if is_root else O.childfirst):
+            for _ in range(_FIRST_IMPROVEMENTS if is_root and not duals else _IMPROVEMENTS):
                 before = iterate.dual
                 iterate.improve()
                 self.bound = min(self.bound, iterate.dual)
                 if self.bound <= incumbent.target:
                     return []
                 if duals and iterate.dual - before > 0.5 * (self.bound - incumbent.target):
-                    iterate.margin = min(2 * iterate.margin, 10.0)  # The steps missed columns that matter.
-                    T["diverge"] += 1
+                    iterate.margin = min(
+                        2 * iterate.margin, 10.0
+                    )  # The steps missed columns that matter.
             if space.should_climb(iterate.work - started):
-                timed("primal", lambda: incumbent.offer_slots(round_point(relaxation, iterate.point)))
+                incumbent.offer_slots(round_point(relaxation, iterate.point))
             iterate.alive[iterate.loss >= iterate.dual - incumbent.target] = False
-            if self.bound <= incumbent.target or not timed("propagate", propagate, relaxation.boxes, iterate.alive):
+            if self.bound <= incumbent.target or not propagate(relaxation.boxes, iterate.alive):
                 return []
-            if is_root and O.verbose > 1:
-                so = space.standard.to_original; act = iterate.multiplier[iterate.multiplier > 0]
-                print(f"{so(iterate.dual):.4f} primal {so(relaxation.constant + relaxation.objective @ iterate.point):.4f} inc {so(incumbent.value):.4f} alive {iterate.alive[:relaxation.n_leaves].sum()} core {iterate.size} active {len(act)} step*lam {iterate.step*act.mean():.3f}")
-            if np.count_nonzero(iterate.alive[: relaxation.n_leaves]) < O.small * len(relaxation.node.trees):
+            if np.count_nonzero(iterate.alive[: relaxation.n_leaves]) < _FEW_LEAVES * len(
+                relaxation.node.trees
+            ):
                 return self._hand_over(iterate)
             duals.append(iterate.dual)
             room = self.bound - incumbent.target
@@ -99,9 +106,7 @@ class CutBranch:
 
     def _split(self, iterate: Iterate) -> list[Branch]:
         relaxation, n_leaves = self.relaxation, self.relaxation.n_leaves
-        if self._fallback is None:
-            T["root"] = relaxation.space.standard.to_original(self.bound)
-        merit = timed("choose", threshold_merits, relaxation, iterate.point, iterate.alive)
+        merit = threshold_merits(relaxation, iterate.point, iterate.alive)
         if merit.max() <= 0:
             return self._hand_over(iterate)
         slot = int(relaxation.pseudo_costs.scale(slice(None), merit).argmax())
@@ -114,7 +119,9 @@ class CutBranch:
             alive = iterate.alive.copy()
             alive[n_leaves + low : n_leaves + high] = False
             fallback = self._fallback or snapshot
-            children.append(CutBranch(relaxation, alive, self.bound, snapshot, fallback, (slot, merit[slot])))
+            children.append(
+                CutBranch(relaxation, alive, self.bound, snapshot, fallback, (slot, merit[slot]))
+            )
         return children
 
 

@@ -5,15 +5,15 @@ bitsets, in the order in which a greedy search should take them.
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from treeopt.jit import kernel, lean_kernel, subkernel
+from treeopt.jit import kernel, lean_kernel, signed, subkernel
+from treeopt.search.cuts.bits import lowest_bit
 from treeopt.search.cuts.boxes import FRACTIONAL, Boxes
 from treeopt.search.cuts.rows import MOST_NEW_ROWS, VIOLATED, RunRows, empty_rows, first_rows
-from treeopt.search.tune import O
 
 _MOST_ITEMS, _MOST_FILLERS, _MOST_MEMBERS = 3500, 4000, 32
 _SEED_SHARE, _TRIES, _MOST_USES = 0.3, 12, 2
+_CHEAP = 3.0  # the most that a filler may lose, times the step length
 _PROMISING = 0.9  # the weight from which a clique is worth improving by swaps
 _ONE = np.uint64(1)
 
@@ -31,7 +31,7 @@ def find_cliques(
     items = np.empty(len(weight), np.int32)
     count = _list_items(boxes, point, contested, items, weight, appeal)
     order = np.argsort(-appeal[:count] * random.uniform(1.0, 1.3, count))[:_MOST_ITEMS]
-    fillers = np.flatnonzero((loss[:n_leaves] < O.cheap) & (point[:n_leaves] <= FRACTIONAL))
+    fillers = np.flatnonzero((loss[:n_leaves] < _CHEAP) & (point[:n_leaves] <= FRACTIONAL))
     fillers = fillers[np.argsort(loss[fillers] - point[fillers])[:_MOST_FILLERS]]
     weight, items = weight[order], np.concatenate([items[order], fillers], dtype=np.int32)
 
@@ -100,7 +100,7 @@ def _span(boxes: Boxes, item: int) -> tuple[int, int]:
     """The indices to give `_literal`."""
     if item < 0:
         return -1, 0
-    return np.int64(boxes.literal_start[item]), np.int64(boxes.literal_start[item + 1])
+    return signed(boxes.literal_start[item]), signed(boxes.literal_start[item + 1])
 
 
 @subkernel
@@ -113,7 +113,7 @@ def _first_member(bitset: np.ndarray, word: int) -> int:
     """The first member in this word or a later one, or -1."""
     while word < len(bitset):
         if bitset[word]:
-            return 64 * word + np.int64(trailing_zeros(bitset[word]))
+            return 64 * word + lowest_bit(bitset[word])
         word += 1
     return -1
 
@@ -152,7 +152,7 @@ def _find_conflicts(
     against: np.ndarray,
     neighbours: np.ndarray,
 ) -> None:
-    """Fill in the items that contradict each literal, and which weighty items exclude each other."""
+    """Fill in the items that contradict each literal, and the weighty items' neighbours."""
     for index in range(len(items)):
         first, end = _span(boxes, items[index])
         for k in range(first, end):
@@ -167,7 +167,7 @@ def _find_conflicts(
                 row = np.uint32(slot_row[slot] + upper)
                 for word in range(against.shape[1] if boxes.slot_axis[slot] == axis else 0):
                     against[row, word] |= against[np.uint32(weaker), word]
-                axis, weaker = boxes.slot_axis[slot], row
+                axis, weaker = boxes.slot_axis[slot], signed(row)
     count = len(neighbours)
     for index in range(count):
         _add_conflicts(boxes, items[index], slot_row, against, neighbours[index])
@@ -212,7 +212,7 @@ def _grow(
             trial[0], trial[1] = seed, second
             for word in range(n_words):
                 fitting[word] = neighbours[seed, word] & neighbours[np.uint32(second), word]
-            trial_size, total = _fill(neighbours, weight, fitting, trial, np.int64(2))
+            trial_size, total = _fill(neighbours, weight, fitting, trial, signed(2))
             total += weight[seed] + weight[second]
             for k in range(trial_size):
                 untried[trial[k] >> 6] &= ~(_ONE << np.uint64(trial[k] & 63))
@@ -256,7 +256,7 @@ def _write_rows(
     cliques: np.ndarray,
     rows: RunRows,
 ) -> int:
-    """Extend the cliques whose seed is in few rows so far by every item that fits; count the rows."""
+    """Extend cliques by every item that fits, unless their seed is used up; count the rows."""
     n_leaves, n_words, runs = boxes.tree_start[-1], against.shape[1], rows.runs
     uses = np.zeros(len(items), np.uint32)
     fitting, excluded = np.empty(n_words, np.uint64), np.empty(n_words, np.uint64)
@@ -269,7 +269,7 @@ def _write_rows(
         for word in range(n_words):
             fitting[word] = ~np.uint64(0)
         n_members, taken, limit = cliques[clique, _MOST_MEMBERS], 0, 1
-        index = np.int64(cliques[clique, 0])
+        index = signed(cliques[clique, 0])
         while index >= 0:
             item = items[index]
             if item >= 0:
@@ -287,7 +287,7 @@ def _write_rows(
             for word in range(n_words):
                 fitting[word] &= excluded[word]
             if taken < n_members:
-                index = np.int64(cliques[clique, taken])
+                index = signed(cliques[clique, taken])
             else:
                 index = _first_member(fitting, index >> 6 if taken > n_members else 0)
         rows.limit[count], rows.start[count + 1] = limit, size

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import lean_kernel, subkernel
+from treeopt.jit import lean_kernel, signed, subkernel
 from treeopt.search.cuts.boxes import Boxes
 from treeopt.search.cuts.rows import RunRows
 
@@ -29,11 +29,14 @@ class Core(NamedTuple):
     def with_new_rows(self, n_rows: int, n_entries: int) -> "Core":
         """The same columns, and room for rows."""
         return Core(
-            *self[:3],
+            self.place,
+            self.point,
+            self.aim,
             np.zeros(n_rows + 1, np.uint32),
             np.empty(n_entries, np.uint32),
             np.empty(n_entries, np.float32),
-            *np.empty((2, n_rows), np.float32),
+            np.empty(n_rows, np.float32),
+            np.empty(n_rows, np.float32),
             np.empty(n_rows, np.int32),
         )
 
@@ -68,7 +71,9 @@ def make_core(
     n_rows, size = _add_trees_and_axes(boxes, point, loss, margin, core)
     n_rows = _add_rows(boxes, rows, chosen, cost, n_side, core, n_rows)
     if n_side:
-        n_rows = _add_side_rows(boxes, side, slack[:n_side] + side @ point, cost, size, core, n_rows)
+        n_rows = _add_side_rows(
+            boxes, side, slack[:n_side] + side @ point, cost, size, core, n_rows
+        )
     n_entries = int(core.start[n_rows])
     sizes = len(place), size, size, n_rows + 1, n_entries, n_entries, n_rows, n_rows, n_rows
     return Core(*(array[:size] for array, size in zip(core, sizes, strict=True)))
@@ -114,8 +119,13 @@ def _add_trees_and_axes(
     boxes: Boxes, point: np.ndarray, loss: np.ndarray, margin: float, core: Core
 ) -> tuple[int, int]:
     """Add the thresholds' columns and the implied rows; return the numbers of rows and columns."""
-    n_leaves, n_rows, place, aim = boxes.tree_start[-1], len(boxes.tree_start) - 1, core.place, core.aim
-    size = n_entries = np.int64(place[n_leaves])
+    n_leaves, n_rows, place, aim = (
+        boxes.tree_start[-1],
+        len(boxes.tree_start) - 1,
+        core.place,
+        core.aim,
+    )
+    size = n_entries = signed(place[n_leaves])
     for k in range(size):
         core.column[k], core.coefficient[k] = k, 1.0
     for tree in range(n_rows):
@@ -146,7 +156,11 @@ def _add_trees_and_axes(
                     cost = max(loss[previous] - usual, 0.0) if is_empty else 0.0
                     aim[size - 1] += cost
                     aim[size] -= cost
-                    core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = 0, cost, ORDER
+                    core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = (
+                        0,
+                        cost,
+                        ORDER,
+                    )
                     n_rows += 1
                     core.start[n_rows] = n_entries
                 size += 1
@@ -167,8 +181,8 @@ def _add_rows(
     n_leaves, runs, place = boxes.tree_start[-1], rows.runs, core.place
     column, coefficient = core.column, core.coefficient
     for row in chosen:
-        begin = n_entries = np.int64(core.start[n_rows])
-        room, most = np.int64(rows.limit[row]), 0
+        begin = n_entries = signed(core.start[n_rows])
+        room, most = signed(rows.limit[row]), 0
         for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
             first, factor = np.uint32(runs[run, 0]), runs[run, 2]
             if first < n_leaves:
@@ -204,8 +218,12 @@ def _add_side_rows(
 ) -> int:
     coefficient = core.coefficient
     for row in range(len(side)):
-        begin = n_entries = np.int64(core.start[n_rows])
-        core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = limit[row], cost[row], row
+        begin = n_entries = signed(core.start[n_rows])
+        core.limit[n_rows], core.multiplier[n_rows], core.origin[n_rows] = (
+            limit[row],
+            cost[row],
+            row,
+        )
         for k in range(size):
             coefficient[begin + k] = 0.0
         for column in range(side.shape[1]):

@@ -6,9 +6,9 @@ some two neighbours differ, so these *distances* add up to at least 1.
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from treeopt.jit import kernel, subkernel
+from treeopt.jit import kernel, signed, subkernel
+from treeopt.search.cuts.bits import lowest_bit
 from treeopt.search.cuts.boxes import FRACTIONAL, Boxes
 from treeopt.search.cuts.rows import MOST_NEW_ROWS, VIOLATED, RunRows, empty_rows, first_rows
 
@@ -50,8 +50,8 @@ def _implying(boxes: Boxes, literal: int) -> tuple[int, int]:
     """The least and the greatest literal of the same side that implies this one."""
     axis = boxes.slot_axis[literal >> 1]
     if literal & 1:
-        return np.int64(literal), 2 * boxes.axis_start[axis + 1] - 1
-    return 2 * boxes.axis_start[axis], np.int64(literal)
+        return signed(literal), 2 * boxes.axis_start[axis + 1] - 1
+    return 2 * boxes.axis_start[axis], signed(literal)
 
 
 @subkernel
@@ -110,7 +110,7 @@ def _list_edges(
                 if both and slot_axis[used[i] >> 1] != slot_axis[used[j] >> 1]:
                     distance = weight[i] + weight[j]
                     while both:
-                        distance -= 2 * leaf_weight[trailing_zeros(both)]
+                        distance -= 2 * leaf_weight[lowest_bit(both)]
                         both &= both - _ONE
                     if distance < _LONGEST_EDGE and count < len(edges):
                         edges[count, 0], edges[count, 1], edges[count, 2] = used[i], used[j], tree
@@ -137,7 +137,9 @@ def _close_cycles(
         start[(edges[edge, 1] >> 1) + 2] += 1
     for slot in range(n_slots):
         start[slot + 2] += start[slot + 1]
-    arcs = np.empty((2 * len(edges), 3), np.uint32)  # from a slot's even literal: to, distance, edge
+    arcs = np.empty(
+        (2 * len(edges), 3), np.uint32
+    )  # from a slot's even literal: to, distance, edge
     for edge in range(len(edges)):
         for end in range(2):
             literal = edges[edge, end]
@@ -166,7 +168,7 @@ def _close_cycles(
                 if reached[slot, _DEPTH]:
                     continue
                 reached[slot, _DEPTH] = reached[reached[slot, _PARENT], _DEPTH] + 1
-                spent += np.int64(start[slot + 1] - start[slot])
+                spent += signed(start[slot + 1] - start[slot])
                 for arc in range(start[slot], start[slot + 1]):
                     to, side = arcs[arc, 0] >> 1, (arcs[arc, 0] & 1) ^ reached[slot, _SIDE]
                     closing[n_closing, 0], closing[n_closing, 1] = slot, arc
@@ -181,20 +183,20 @@ def _close_cycles(
 
         for k in range(n_closing):
             arc = closing[k, 1]
-            first, second, edge = np.int64(closing[k, 0]), np.int64(arcs[arc, 0] >> 1), arcs[arc, 2]
-            total = np.int64(reached[first, _DISTANCE] + reached[second, _DISTANCE] + arcs[arc, 1])
+            first, second, edge = signed(closing[k, 0]), signed(arcs[arc, 0] >> 1), arcs[arc, 2]
+            total = signed(reached[first, _DISTANCE] + reached[second, _DISTANCE] + arcs[arc, 1])
             a, b, hops = first, second, 1
-            while a != b and total - 2 * np.int64(reached[a, _DISTANCE]) < length[edge]:
+            while a != b and total - 2 * signed(reached[a, _DISTANCE]) < length[edge]:
                 deeper = a if reached[a, _DEPTH] >= reached[b, _DEPTH] else b
-                a, b, hops = np.int64(reached[deeper, _PARENT]), a + b - deeper, hops + 1
-            total -= 2 * np.int64(reached[a, _DISTANCE])
+                a, b, hops = signed(reached[deeper, _PARENT]), a + b - deeper, hops + 1
+            total -= 2 * signed(reached[a, _DISTANCE])
             if a == b and total < length[edge] and hops <= _MOST_HOPS:
                 length[edge], cycles[edge, 0], cycles[edge, hops] = total, hops, edge
                 for end in range(2):
                     at = second if end else first
                     while at != a:
                         hops -= 1
-                        cycles[edge, hops], at = reached[at, _EDGE], np.int64(reached[at, _PARENT])
+                        cycles[edge, hops], at = reached[at, _EDGE], signed(reached[at, _PARENT])
         for k in range(1, n_queued + 1):
             reached[queued[k, 0], _DISTANCE], reached[queued[k, 0], _DEPTH] = _RADIUS, 0
     return spent
@@ -221,7 +223,7 @@ def _write_rows(
             if tree >= 0:
                 most_runs += boxes.tree_start[tree + 1] - boxes.tree_start[tree]
                 most_uses, least_uses = max(most_uses, uses[edge]), min(least_uses, uses[edge])
-        begin = size = np.int64(rows.start[count])
+        begin = size = signed(rows.start[count])
         if count == len(rows.limit) or size + most_runs > len(runs):
             break
         if most_uses >= _MOST_USES or least_uses:
@@ -257,7 +259,9 @@ def _write_rows(
                     if alive[leaf]:
                         found = 0
                         for i in range(np.uint32(start[leaf]), np.uint32(start[leaf + 1])):
-                            found += _is_among(boxes.literals[i], u) + _is_among(boxes.literals[i], v)
+                            found += _is_among(boxes.literals[i], u) + _is_among(
+                                boxes.literals[i], v
+                            )
                         if found == 2:
                             if leaf != previous_end:
                                 runs[size, 0], runs[size, 2] = leaf, 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeopt.jit import lean_kernel
+from treeopt.jit import lean_kernel, signed
 from treeopt.search.cuts.rows import RunRows
 from treeopt.search.node import Node
 
@@ -34,7 +34,7 @@ def _fill_interval_rows(node: Node, ranges: np.ndarray, rows: RunRows) -> None:
         group, previous_end = node.segments[first, 2], -1
         for entry in range(groups[group, 2], groups[group + 1, 2]):
             if entries[entry, 1] >= first and entries[entry, 2] <= end:
-                leaf = np.int64(entries[entry, 0])
+                leaf = signed(entries[entry, 0])
                 if store and leaf != previous_end:
                     runs[size, 0], runs[size, 2] = leaf, 1
                 size += leaf != previous_end

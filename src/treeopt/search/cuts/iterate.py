@@ -11,9 +11,21 @@ from treeopt.search.cuts.cycles import find_cycles
 from treeopt.search.cuts.pricing import price
 from treeopt.search.cuts.proximal import take_steps
 from treeopt.search.cuts.relaxation import Relaxation
-from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows, take_rows, tidy_rows
-from treeopt.search.incumbent import ROUNDING
-from treeopt.search.tune import O, timed, T
+from treeopt.search.cuts.rows import (
+    RunRows,
+    empty_rows,
+    find_slacks,
+    stack_rows,
+    take_rows,
+    tidy_rows,
+)
+from treeopt.search.standard import ROUNDING
+
+# The step length begins as a multiple of the usual leaf's cost, and then moves so that the usual
+# multiplier, times the step, is _USUAL_MOVE.
+_FIRST_STEP, _USUAL_MOVE = 8.0, 0.6
+_MARGIN = 0.3
+_TIGHT = 0.02  # An unpriced cut with less slack is kept.
 
 
 class Snapshot(NamedTuple):
@@ -40,8 +52,10 @@ def first_snapshot(relaxation: Relaxation) -> Snapshot:
     """No cuts, and every slot of an axis equally likely."""
     boxes, slots = relaxation.boxes, np.arange(len(relaxation.first_slot))
     above = 1 - (slots - relaxation.first_slot) / np.diff(boxes.axis_start)[boxes.slot_axis]
-    step = O.tau / relaxation.usual_cost
-    return Snapshot(empty_rows(0, 0), slots[:0], above[:0], relaxation.n_leaves + slots, above, step)
+    step = _FIRST_STEP / relaxation.usual_cost
+    return Snapshot(
+        empty_rows(0, 0), slots[:0], above[:0], relaxation.n_leaves + slots, above, step
+    )
 
 
 class Iterate:
@@ -49,15 +63,15 @@ class Iterate:
 
     def __init__(self, relaxation: Relaxation, snapshot: Snapshot, alive: np.ndarray) -> None:
         self.relaxation, self.alive, self.step = relaxation, alive, snapshot.step
-        self._intervals = timed("join", tidy_rows, relaxation.intervals, alive, relaxation.n_leaves)
+        self._intervals = tidy_rows(relaxation.intervals, alive, relaxation.n_leaves)
         self._n_fixed = len(relaxation.side) + len(self._intervals.limit)
         cuts = snapshot.cuts._replace(runs=snapshot.cuts.runs.astype(np.int32))
-        self._set_cuts(timed("join", tidy_rows, cuts, alive, relaxation.n_leaves))
+        self._set_cuts(tidy_rows(cuts, alive, relaxation.n_leaves))
         self.multiplier = np.zeros(self._n_fixed + len(cuts.limit))
         self.multiplier[snapshot.priced] = snapshot.multiplier
         self.multiplier /= self.step
         self.point, self.loss = snapshot.full_point(len(alive)), np.empty(len(alive))
-        self.margin = O.margin
+        self.margin = _MARGIN
         self.work = 0.0
         self._evaluate()
 
@@ -72,8 +86,8 @@ class Iterate:
             objective = objective - self.multiplier[:n_side] @ relaxation.side
             constant += self.multiplier[:n_side] @ relaxation.side_limit
             self._slack[:n_side] = relaxation.side_limit - relaxation.side @ self.point
-        timed("slack", find_slacks, self._rows, self.point, self._slack[n_side:])
-        self.dual = constant + timed("price", price,
+        find_slacks(self._rows, self.point, self._slack[n_side:])
+        self.dual = constant + price(
             relaxation.boxes, objective, self._rows, self.multiplier[n_side:], self.alive, self.loss
         )
         self.dual += ROUNDING * self.multiplier.sum()
@@ -85,9 +99,8 @@ class Iterate:
     def improve(self) -> None:
         boxes, side = self.relaxation.boxes, self.relaxation.side
         cost, loss = self.step * self.multiplier, self._scaled_loss()
-        core = timed("core", make_core, boxes, self._rows, side, cost, self._slack, self.point, loss, self.margin)
-        core, work = timed("steps", take_steps, core)
-        self.size = len(core.aim), len(core.limit), len(core.column)  # DEV
+        core = make_core(boxes, self._rows, side, cost, self._slack, self.point, loss, self.margin)
+        core, work = take_steps(core)
         read_core(boxes, core, self.step, self.multiplier, self.point)
         self.work += work + 0.006 * len(self._rows.runs)
         self._evaluate()
@@ -98,20 +111,24 @@ class Iterate:
         boxes, random = relaxation.boxes, relaxation.random
         contested = np.zeros(2 * len(boxes.slot_axis), np.bool_)
         find_contested(boxes, self.point, contested)
-        cliques, clique_work = timed("clique", find_cliques, boxes, self.point, contested, self._scaled_loss(), random)
-        cycles, cycle_work = timed("cycle", find_cycles, boxes, self.point, contested, self.alive, random)
-        T["ncl"] += len(cliques.limit) * 1e-3; T["ncy"] += len(cycles.limit) * 1e-3; T["rounds"] += 1
-        new = timed("join", tidy_rows, stack_rows([cliques, cycles]), self.alive, relaxation.n_leaves)
-        timed("join", self._drop_slack_cuts)
-        timed("join", self._set_cuts, stack_rows([self.cuts, new]))
+        cliques, clique_work = find_cliques(
+            boxes, self.point, contested, self._scaled_loss(), random
+        )
+        cycles, cycle_work = find_cycles(boxes, self.point, contested, self.alive, random)
+        new = tidy_rows(stack_rows([cliques, cycles]), self.alive, relaxation.n_leaves)
+        self._drop_slack_cuts()
+        self._set_cuts(stack_rows([self.cuts, new]))
         self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
         self._slack = np.append(self._slack, np.zeros(len(new.limit)))
         self.work += 300 + clique_work + cycle_work
-        if O.lamstep and (priced := self.multiplier[len(relaxation.side):]).any():
-            self.step *= np.clip((O.lamstep / (self.step * priced.sum() / np.count_nonzero(priced))) ** 0.5, 0.5, 2.0)
+        costs = self.step * self.multiplier[len(relaxation.side) :]
+        if costs.any():
+            self.step *= (
+                np.clip(_USUAL_MOVE * np.count_nonzero(costs) / costs.sum(), 0.25, 4) ** 0.5
+            )
 
     def _drop_slack_cuts(self) -> None:
-        kept = (self.multiplier > 0) | (self._slack < O.keep)
+        kept = (self.multiplier > 0) | (self._slack < _TIGHT)
         kept[: self._n_fixed] = True
         self.cuts = take_rows(self.cuts, kept[self._n_fixed :])
         self.multiplier, self._slack = self.multiplier[kept], self._slack[kept]

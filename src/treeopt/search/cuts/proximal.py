@@ -5,7 +5,7 @@ No step needs to be exact, because any multipliers price out to a valid bound.
 
 import numpy as np
 
-from treeopt.jit import kernel, lean_kernel
+from treeopt.jit import kernel, lean_kernel, signed
 from treeopt.search.cuts.core import TREE, Core
 
 _STEPS = 20
@@ -29,7 +29,7 @@ def _sort_rows(core: Core, ordered: Core) -> None:
     n_rows = len(core.limit)
     key, cursor = np.empty(n_rows, np.uint32), np.zeros((2 * _LONG + 4, 2), np.uint32)
     for row in range(n_rows):
-        length = np.int64(core.start[row + 1] - core.start[row])
+        length = signed(core.start[row + 1] - core.start[row])
         key[row] = 2 * min(length, _LONG) + (core.multiplier[row] == 0)
         key[row] = 2 * _LONG + 2 if core.origin[row] == TREE else key[row]
         cursor[key[row] + 1, 0] += 1

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, lean_kernel
+from treeopt.jit import kernel, lean_kernel, signed
 
 VIOLATED = 0.03  # A cut is added if the point exceeds its limit by this much.
 MOST_NEW_ROWS = 1000  # of each kind, in one round
@@ -31,7 +31,9 @@ def stack_rows(parts: list[RunRows]) -> RunRows:
     offsets = np.cumsum([0, *(len(part.runs) for part in parts)], dtype=np.int32)
     starts = [part.start[:-1] + offset for part, offset in zip(parts, offsets, strict=False)]
     _, runs, limits = zip(*parts, strict=True)
-    return RunRows(np.concatenate([*starts, offsets[-1:]]), np.concatenate(runs), np.concatenate(limits))
+    return RunRows(
+        np.concatenate([*starts, offsets[-1:]]), np.concatenate(runs), np.concatenate(limits)
+    )
 
 
 def take_rows(rows: RunRows, chosen: np.ndarray) -> RunRows:
@@ -54,7 +56,7 @@ def tidy_rows(rows: RunRows, alive: np.ndarray, n_leaves: int) -> RunRows:
 def _tidy(rows: RunRows, rank: np.ndarray, n_leaves: int, tidied: RunRows) -> None:
     source, runs = rows.runs, tidied.runs
     for row in range(len(rows.limit)):
-        begin = size = np.int64(tidied.start[row])
+        begin = size = signed(tidied.start[row])
         for run in range(rows.start[row], rows.start[row + 1]):
             first, end = source[run, 0], source[run, 1]
             if rank[first] == rank[end]:
