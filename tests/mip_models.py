@@ -36,7 +36,11 @@ def grid_model(library, scale=1.0, offset=0.0):
             verbose=-1,
         ),
         "sklearn": HistGradientBoostingRegressor(
-            learning_rate=0.6, max_iter=12, max_depth=4, min_samples_leaf=2
+            learning_rate=0.6,
+            categorical_features="from_dtype",
+            max_iter=12,
+            max_depth=4,
+            min_samples_leaf=2,
         ),
     }[library].fit(GRID, target)
 
