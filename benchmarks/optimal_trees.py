@@ -29,6 +29,7 @@ BUNDLED = {"breast_cancer", "digits", "iris", "wine"}  # scikit-learn's copies
 
 # Each set's (depth, alpha). The search was tuned on the first group and not on the second.
 TUNED = {
+    "ames_housing": [(2, 0)],
     "balance_scale": [(6, 0)],
     "banknote": [(4, 0.005)],
     "breast_cancer": [(3, 0), (4, 0)],
@@ -40,7 +41,6 @@ TUNED = {
     "tic_tac_toe": [(4, 0)],
 }
 HELD_OUT = {
-    "ames_housing": [(2, 0)],
     "avila": [(2, 0), (3, 0)],
     "california_housing": [(2, 0)],
     "concrete": [(3, 0), (3, 0.01)],

@@ -60,7 +60,7 @@ def test_search_is_exact_from_a_bare_leaf_with_threads_and_many_pauses(monkeypat
 @pytest.mark.parametrize("saving", [-1, 1e9])
 def test_sweeps_and_tables_are_each_exact(monkeypatch, saving):
     monkeypatch.setattr(tables, "_cycles", lambda *_: (0, saving))
-    monkeypatch.setattr(exact, "_WORK_PER_GROUP", 1)
+    monkeypatch.setattr(exact, "_WORK_FOR_TASKS", 1)
     for seed in range(2000, 2050):
         check_case(seed, 28, [2, 3, 4], n_jobs=2)
 
@@ -111,10 +111,10 @@ def test_many_rows_do_not_overflow_a_lane(classes, copies):
     assert model.objective_ == pytest.approx(optimum)
 
 
-@pytest.mark.parametrize(("depth", "features"), [(2, 12), (3, 6), (4, 4), (5, 3)])
+@pytest.mark.parametrize(("depth", "features"), [(2, 40), (3, 6), (4, 4), (5, 3)])
 def test_threads_and_pauses_do_not_change_the_tree(monkeypatch, depth, features):
     monkeypatch.setattr(exact, "_WORK_FOR_THREADS", 0)
-    monkeypatch.setattr(exact, "_WORK_PER_GROUP", 1)
+    monkeypatch.setattr(exact, "_WORK_FOR_TASKS", 1)
     for seed in range(4):
         rng = np.random.default_rng(seed)
         X, y = rng.integers(0, 12, (70, features)), rng.integers(0, 2, 70)

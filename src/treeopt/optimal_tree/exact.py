@@ -9,13 +9,14 @@ import numpy as np
 
 from treeopt.optimal_tree.cache import CACHE_COLUMNS
 from treeopt.optimal_tree.dataset import partition
+from treeopt.optimal_tree.lanes import LANES
 from treeopt.optimal_tree.nodes import Goal, Node
 from treeopt.optimal_tree.worker import MOST_INTERVALS, Task, Worker
 from treeopt.solving import Run, Status
 
 _WORK_PER_CALL = 5_000_000  # entries; some milliseconds between looks at the clock
 _WORK_FOR_THREADS = 300_000  # entries in the cuts of a round, below which threads do not pay
-_WORK_PER_GROUP = 20_000_000  # rows times pairs of features in one task at depth 2
+_WORK_FOR_TASKS = 20_000_000  # rows times pairs of features, below which depth 2 is one task
 _TASKS_PER_THREAD = 6
 _BYTES_FOR_THREADS = 2**32  # each has an order, and perhaps weights, for each level
 _CACHE_ENTRIES = (2**10, 2**20)  # at first and at most; an entry takes 160 bytes
@@ -101,46 +102,57 @@ class _RootSearch:
         self._threads = min(exact.run.threads, copies)
 
     def run(self) -> None:
+        features, rows = self.order.shape
         intervals = self._worker(0).intervals()
-        if self.depth == 2:
-            self._run_round(self._shallow_tasks(intervals), threaded=True)
-            return
+        large = rows * features**2 >= _WORK_FOR_TASKS
+        if self.depth == 2 and rows >= self.goal.tables.least_rows:
+            blocks = range(len(self.goal.tables.masks))
+            self._run_round(self._divide(blocks, large), large, to_the_end=True)
+        elif self.depth == 2 and not large:
+            self._run_round([intervals], threaded=False, to_the_end=True)
+        else:
+            self._halve(intervals)
+
+    def _halve(self, intervals: np.ndarray) -> None:
+        """Cut every interval in each round, until none is left."""
         while len(intervals) and not self.exact.should_stop():
             sides = intervals["left"] + intervals["right"]
             offsets = intervals["left_offset"] + intervals["right_offset"]
             self.bound = int(np.maximum(sides, offsets).min()) + self.goal.split_cost
-            work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
-            threaded = self._threads > 1 and work >= _WORK_FOR_THREADS
-            count = self._threads * _TASKS_PER_THREAD if threaded else 1
-            tasks = _pieces(intervals, min(-(-len(intervals) // count), MOST_INTERVALS))
-            intervals = np.concatenate(self._run_round(tasks, threaded))
+            if self.depth == 2:  # Its tasks steer the search, so they ignore the number of threads.
+                size = min(max(len(intervals) // (4 * LANES), 1) * LANES, MOST_INTERVALS)
+                threaded, tasks = True, _pieces(intervals, size)
+            else:
+                work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
+                threaded = work >= _WORK_FOR_THREADS
+                tasks = self._divide(intervals, threaded)
+            intervals = np.concatenate(self._run_round(tasks, threaded, to_the_end=False))
         if not len(intervals):
             self.bound = self.best
         self._show()
 
-    def _shallow_tasks(self, intervals: np.ndarray) -> list[Task]:
-        features, rows = self.order.shape
-        count = max(min(rows * features**2 // _WORK_PER_GROUP, features // 4), 1)
-        if rows < self.goal.tables.least_rows:
-            return [intervals[first::count] for first in range(count)]
-        blocks = range(len(self.goal.tables.masks))
-        return _pieces(blocks, -(-len(blocks) // count))
+    def _divide(self, whole: Task, threaded: bool) -> list[Task]:
+        count = self._threads * _TASKS_PER_THREAD if threaded and self._threads > 1 else 1
+        return _pieces(whole, min(-(-len(whole) // count), MOST_INTERVALS))
 
     def _worker(self, index: int) -> Worker:
         if index == len(self._workers):
             self._workers.append(Worker(self.goal, self.order, self.depth, self.exact.cache))
         return self._workers[index]
 
-    def _run_round(self, tasks: list[Task], threaded: bool) -> list[Task]:
+    def _run_round(self, tasks: list[Task], threaded: bool, to_the_end: bool) -> list[Task]:
         """Replace each task by what is left of it."""
         self._finder, self._first_budget = -1, self.best
         indices = iter(range(len(tasks)))
         threads = min(self._threads, len(tasks)) if threaded else 1
         if threads == 1:
-            self._work(self._worker(0), tasks, indices, self._show)
+            self._work(self._worker(0), tasks, indices, to_the_end, self._show)
             return tasks
         workers = [self._worker(index) for index in range(threads)]
-        futures = [self.exact.pool.submit(self._work, w, tasks, indices, None) for w in workers]
+        futures = [
+            self.exact.pool.submit(self._work, worker, tasks, indices, to_the_end)
+            for worker in workers
+        ]
         while wait(futures, timeout=0.05).not_done:
             self._show()
         for future in futures:
@@ -155,11 +167,12 @@ class _RootSearch:
         worker: Worker,
         tasks: list[Task],
         indices: Iterator[int],
-        show: Callable[[], None] | None,
+        to_the_end: bool,
+        show: Callable[[], None] | None = None,
     ) -> None:
         exact = self.exact
         for index in indices:
-            worker.load(tasks[index])
+            worker.load(tasks[index], to_the_end)
             budget, done = self._first_budget, False
             while not done:
                 if show:
@@ -167,7 +180,7 @@ class _RootSearch:
                 if exact.should_stop():
                     return
                 # The tree must not depend on timing, so a tie goes to the earlier task. At depth
-                # 2 the budget also steers which cuts are tried, so tasks keep to their own.
+                # 2 the budget also steers which cuts are tried, so tasks share it between rounds.
                 with self._lock:
                     if self.depth > 2:
                         budget = min(budget, self.best + (index < self._finder))
@@ -181,7 +194,7 @@ class _RootSearch:
                     exact.opened += worker.opened - opened
                     if 0 < len(exact.cache) < min(exact.opened // 2, _CACHE_ENTRIES[1]):
                         exact.cache = np.tile(exact.cache, (4, 1))
-            if self.depth > 2:
+            if not to_the_end:
                 tasks[index] = worker.intervals()
 
 

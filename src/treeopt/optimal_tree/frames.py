@@ -51,7 +51,7 @@ def advance(data: Dataset, state: State, work: int) -> int:
         if room < 2 * LANES + len(data.ranks):
             return QUEUE_FULL
         state.counters[WORK] += frame.size + data.classes
-        end = state.counters[END] if level == 0 and frame.stage == DEEP else frame.tail
+        end = frame.tail if level else min(frame.tail, state.counters[END])
         if frame.stage >= FIRST:
             _take_side(data, state, level)
         elif frame.head < end and frame.best > frame.floor:

@@ -80,16 +80,18 @@ class Worker:
 
     def intervals(self) -> np.ndarray:
         """At first all cuts; after a task, the parts of its intervals that may still win."""
-        slots = np.arange(self._state.counters[END], self._root["tail"])
+        slots = np.arange(max(self._state.counters[END], self._root["head"]), self._root["tail"])
         return self._state.queues[0].take(slots, mode="wrap")
 
-    def load(self, task: Task) -> None:
+    def load(self, task: Task, to_the_end: bool) -> None:
+        """Take a task. Unless `to_the_end`, it is done once each interval has been cut."""
         root = self._root
         if isinstance(task, range):
             root["stage"], root["head"], root["tail"] = TABLES, task.start, task.stop
         else:
             self._state.queues[0, : len(task)] = task
-            root["head"], root["tail"], self._state.counters[END] = 0, len(task), len(task)
+            root["head"], root["tail"] = 0, len(task)
+        self._state.counters[END] = 2**62 if to_the_end else root["tail"]
 
     def advance(self, budget: int, work: int, cache: np.ndarray) -> tuple[bool, int, np.ndarray]:
         """Whether the task is done, and the cost and nodes of any tree found below `budget`."""
