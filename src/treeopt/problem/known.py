@@ -1,6 +1,5 @@
 """The best rows of `data`, which a solver's answer must at least match."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,7 +11,6 @@ from treeopt.problem.structure import Cells, Points, Problem
 
 _KEPT = 8
 _BATCH = 1 << 19  # rows times features or trees, between two looks at the clock
-_UNHURRIED_WALKS = 20_000_000  # rows times trees
 _LEAST_SECONDS = 0.5
 
 Objective = Callable[[Problem, Points], np.ndarray]
@@ -23,8 +21,7 @@ def known_points(
 ) -> Points:
     """The best few rows that are feasible once they are given the problem's fixed values.
 
-    `objective` stands in for row 0. Without a time limit the rows are only a head start, so a
-    large table is sampled; with one, they get up to half of it.
+    `objective` stands in for row 0. The rows get up to half of the time that is left.
     """
     cells, allowed = problem.cells, problem.allowed
     first = np.flatnonzero(allowed)
@@ -37,12 +34,11 @@ def known_points(
     narrow = _on_features(problem, read, Points(first, default))
 
     count, trees = space.table.n_rows if space.table else 0, len(problem.forest.score)
-    stride = math.ceil(count * trees / _UNHURRIED_WALKS) if clock.time_limit == math.inf else 1
-    stride, deadline = max(stride, 1), clock.elapsed + max(clock.remaining / 2, _LEAST_SECONDS)
-    step = stride * max(_BATCH // max(len(read), trees, 1), 1)
+    deadline = clock.elapsed + max(clock.remaining / 2, _LEAST_SECONDS)
+    step = max(_BATCH // max(len(read), trees, 1), 1)
     best, values = Points(np.empty((0, len(read)), np.int32), np.empty((0, len(read)))), np.empty(0)
     for start in range(0, count, step):
-        x = space.observed(read, slice(start, start + step, stride))
+        x = space.observed(read, slice(start, start + step))
         cell = _locate_columns(cells, read, x)
         is_allowed = ((cell >= 0) & allowed[cell]).all(axis=1)
         points = Points(cell[is_allowed], x[is_allowed])

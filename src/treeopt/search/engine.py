@@ -13,7 +13,7 @@ from treeopt.solving import Outcome, Run, Status
 
 # Most solves are over before these pay off. Both are in microseconds of work.
 _THREADS_AFTER = 20_000.0
-_KNOWN_AFTER = 50_000.0
+_KNOWN_AFTER = 2_000_000.0
 
 
 class Engine:
@@ -31,8 +31,8 @@ class Engine:
         with ThreadPoolExecutor(max(self._run.threads - 1, 1)) as pool:
             try:
                 while self._step():
-                    work = self._strategy.work
-                    if work > _KNOWN_AFTER:
+                    work, clock = self._strategy.work, self._run.clock
+                    if work > _KNOWN_AFTER or 4 * clock.elapsed > clock.time_limit:
                         self._try_known()
                     if work > _THREADS_AFTER and not helpers:
                         helpers = [pool.submit(self._help) for _ in range(self._run.threads - 1)]
@@ -44,7 +44,7 @@ class Engine:
                 self._stop()
         for helper in helpers:
             helper.result()
-        if self._status != Status.OPTIMAL:
+        if self._status not in (Status.OPTIMAL, Status.INTERRUPTED):
             self._try_known()
         status, point = self._status or Status.INTERRUPTED, self._space.incumbent.point
         value, bound = self._value_and_bound()

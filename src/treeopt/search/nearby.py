@@ -8,9 +8,9 @@ from treeopt.search.frontier import Frontier
 from treeopt.search.race import Race
 from treeopt.search.workspace import Workspace
 
-_SHARE = 0.15  # of the cuts' work; it falls to a quarter of this while nothing is found
+_SHARE = 0.1  # of the cuts' work; it falls to a quarter of this while nothing is found
 _FIRST_SIZE = 0.3
-_WORK_PER_ENTRY = 2.0
+_WORK_PER_ENTRY = 1.0
 
 
 class Nearby:

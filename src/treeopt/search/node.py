@@ -31,6 +31,11 @@ class Node(NamedTuple):
     point: np.ndarray  # (root axes,) a root slot; final for the axes that are gone
 
     @property
+    def crowding(self) -> float:
+        """How many trees share an axis, on average: a few in wide models, hundreds in narrow."""
+        return len(self.groups) / len(self.axes)
+
+    @property
     def nbytes(self) -> int:
         """An estimate that allows for the spare room behind the arrays."""
         sizes = 20 * len(self.entries) + 32 * len(self.segments) + 20 * len(self.value)

@@ -58,7 +58,7 @@ class Race:
             0.7 if self._cuts_are_stuck else (sweeps.bound() - target) / max(bound - target, 1e-300)
         )
         # Only sweeps place an input within its slots, so with terms they keep a fifth of the work.
-        lead = min(lead, 100.0 if self._space.standard.is_bare else 1.6)
+        lead = min(max(lead, 0.0), 100.0 if self._space.standard.is_bare else 1.6)
         return [sweeps, cuts] if sweeps.work * lead**3 <= cuts.work else [cuts, sweeps]
 
     def note_sweeps(self, children: Sequence[Branch]) -> None:
@@ -72,8 +72,8 @@ class Race:
         if fits and len(standard.magnitude) <= _MOST_ROWS and not standard.logits:
             self._entrant = node, first.alive | second.alive, first.bound
             # Cuts converge slowly where many trees share an axis, and through links.
-            per_entry = min(0.1 * len(node.groups) / len(node.axes), 10.0)
-            root_work = 3000 + per_entry * len(node.entries) + 30 * len(self._space.axes.links)
+            per_entry = min(node.crowding**2 / 1000, 10.0)
+            root_work = 1000 + per_entry * len(node.entries) + 30 * len(self._space.axes.links)
             self._head_start = self.sweeps.work + root_work
 
     def _start_cuts(self, node: Node, alive: np.ndarray, bound: float) -> None:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.search.box import best_in_box
+from treeopt.search.dispute import find_dispute
 from treeopt.search.estimates import cull, find_highest, tabulate_terms, tabulate_trees, weigh
 from treeopt.search.frontier import Branch
 from treeopt.search.logits import Tangents
 from treeopt.search.mixture import Mixture, mix, new_mixture, unmix
 from treeopt.search.node import DEAD, ORIGIN, SLOT, Node
 from treeopt.search.sweep_branch import SweepBranch
-from treeopt.search.sweeps import Swept, find_dispute, sweep
+from treeopt.search.sweeps import Swept, sweep
 from treeopt.search.workspace import Workspace
 
 _KEEP = 0.2  # the share of a slot's loss that a sweep leaves for the rows' prices to see

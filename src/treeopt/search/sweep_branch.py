@@ -5,13 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from treeopt.search.dispute import favour_medians, find_dispute
 from treeopt.search.frontier import PAUSE_WORK, Branch
 from treeopt.search.node import DEAD, ORIGIN, SLOT, Node
 from treeopt.search.shrink import shrink
-from treeopt.search.sweeps import Swept, cull_leaves, find_dispute, new_swept, sweep
+from treeopt.search.sweeps import Swept, cull_leaves, new_swept, sweep
 from treeopt.search.workspace import Workspace
 
-_STALL = 0.05  # Branch once a sweep closes less than this share of the room.
+# Branch once a sweep closes less than a share of the room; on crowded axes branching gains more.
+_STALL_PER_TREE, _LEAST_STALL, _MOST_STALL = 0.001, 0.02, 0.08
 _SHRINK_BELOW = 0.6  # the share of a node's leaves that is left
 
 
@@ -29,6 +31,7 @@ class SweepBranch:
         self._weight = space.standard.problem.rows.weights[0]  # of each score in a sweep
         self._dual = np.inf  # the bound that the node's own multipliers give
         self._branched: tuple[int, float] | None = None  # root axis, disputed share of the room
+        self._stall = min(max(_STALL_PER_TREE * node.crowding, _LEAST_STALL), _MOST_STALL)
         self._work = 0.0
 
     def lighten(self) -> None:
@@ -71,9 +74,10 @@ class SweepBranch:
                 room = self.bound - self.space.incumbent.target
                 if room <= 0:
                     return []
-                if self._work > PAUSE_WORK and before - self.bound >= _STALL * room:
+                gains = before - self.bound >= self._stall * room
+                if gains and self._work > PAUSE_WORK:
                     return [self]
-                stalled = sweeps > 1 and before - self.bound < _STALL * room
+                stalled = sweeps > 1 and not gains
         return self._split(swept, room) or [self]
 
     def _enter(self) -> None:
@@ -106,9 +110,9 @@ class SweepBranch:
         return self._split_at(self._find_dispute(swept, room), swept.loss, room)
 
     def _split_at(self, dispute: np.ndarray, loss: np.ndarray, room: float) -> list[Branch]:
-        """Split at the most disputed threshold, scaled by what its axis has gained before."""
+        """Split at the threshold of most merit, scaled by what its axis has gained before."""
         space, starts, origins = self.space, self.node.axes[:, SLOT], self.node.axes[:-1, ORIGIN]
-        dispute[starts[:-1]] = 0.0
+        favour_medians(self.node.axes, dispute)
         merit = np.maximum.reduceat(dispute, starts[:-1]) / room
         if not merit.any():
             return []

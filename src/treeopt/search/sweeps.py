@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.jit import kernel, signed, subkernel
-from treeopt.search.node import DEAD, ENTRY, GROUP, ORIGIN, SEGMENT, SLOT, Node
+from treeopt.jit import kernel, lean_kernel, signed, subkernel
+from treeopt.search.node import DEAD, ENTRY, GROUP, SEGMENT, SLOT, Node
 
 
 class Swept(NamedTuple):
@@ -188,7 +188,7 @@ def sweep(
     return bound
 
 
-@kernel
+@lean_kernel
 def cull_leaves(node: Node, top: np.ndarray, weight: np.ndarray, room: float) -> int:
     """Rule out the leaves that lose `room` or more, and count those that are left."""
     trees, worth, left = node.trees, node.worth, 0
@@ -199,41 +199,3 @@ def cull_leaves(node: Node, top: np.ndarray, weight: np.ndarray, room: float) ->
             worth[leaf] = worth[leaf] if stays else DEAD
             left += stays
     return left
-
-
-@kernel
-def find_dispute(
-    node: Node,
-    swept: Swept,
-    weight: np.ndarray,
-    room: float,
-    dispute: np.ndarray,
-    point: np.ndarray,
-) -> None:
-    """Add how much the trees disagree about the threshold below each slot; find the best slots.
-
-    A threshold counts less when one of its sides has lost much of the room anyway.
-    """
-    axes, segments, message, loss = node.axes, node.segments, swept.message, swept.loss
-    for group in range(len(node.groups) - 1):
-        tree_weight, previous = weight[node.trees[node.groups[group, 0], 1]], DEAD
-        for segment in range(node.groups[group, 1], node.groups[group + 1, 1]):
-            if message[segment] > DEAD:
-                if previous > DEAD:
-                    dispute[segments[segment, 0]] += tree_weight * abs(message[segment] - previous)
-                previous = message[segment]
-    for axis in range(len(axes) - 1):
-        first, end = signed(axes[axis, SLOT]), signed(axes[axis + 1, SLOT])
-        best = first
-        for slot in range(first, end):
-            if loss[slot] < loss[best]:
-                best = slot
-        point[axes[axis, ORIGIN]] = node.slot_origin[best]
-        for side in range(2):
-            least = np.inf
-            for k in range(end - 1 - best if side else best - first):
-                slot = end - 1 - k if side else first + k
-                if loss[slot] < least and swept.alive[slot]:
-                    least = loss[slot]
-                fade = max(1.0 - least / room, 0.0)
-                dispute[slot + 1 - side] *= fade * fade * fade + 1e-3 if least < np.inf else 0.0

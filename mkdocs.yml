@@ -1,0 +1,26 @@
+site_name: treeopt
+theme: readthedocs
+nav:
+  - Installing: index.md
+  - Guide: guide.md
+  - Decisions: decisions.md
+  - Exploring: exploring.md
+  - Supported models: models.md
+  - Solvers: solvers.md
+  - Optimal trees: optimal-trees.md
+  - Performance: performance.md
+  - Model size: size-study.md
+  - Reference: reference.md
+  - Architecture: architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_options: {warnings: false}
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
