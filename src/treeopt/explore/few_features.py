@@ -1,27 +1,44 @@
 """A branch and bound that solves row after row without leaving compiled code.
 
 With all but a few features held, each tree is a handful of boxes, and setting up the full search
-would take far longer than cutting those boxes until every tree has only one left.
+would take far longer than cutting those boxes until every tree varies along one
+feature at most.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from treeopt.jit import lean_kernel, subkernel
 from treeopt.problem.structure import Forest, Problem, Splits
 
-MAX_FEATURES = 8
-
+_MOST_FEATURES, _MOST_CELLS = 8, 4096
 _VISITS = 3_000_000  # of pieces, for one row; past this the full search is the quicker one
 _VISITS_PER_CALL = 10_000_000
 _PIECES = 1 << 16
 _LISTED = 1 << 20
-_PENDING = 1024
+_PENDING = 128
 
 # A *slot* is a cell's rank among the allowed cells, and a box is a first and an end slot for each
-# free feature. The other columns of a piece, and of a pending node:
+# axis, that is, each free feature. Pieces and nodes count slots from their axis's first one.
+# Their other columns:
 _TREE, _NODE = -1, -1
-_BEGIN, _END, _TOP, _DISPUTED = -4, -3, -2, -1  # its pieces in `listed`, and the room after them
-_SETTLED, _BOUND = 0, 1
+_BEGIN, _END, _TOP = -5, -4, -3  # a node's pieces in `listed`, and where the free room starts
+_LINES, _DISPUTED = -2, -1
+
+
+class _Work(NamedTuple):
+    pieces: np.ndarray  # (pieces, 2 * axes + 1) the boxes of one row's trees, tree by tree
+    values: np.ndarray  # (pieces,)
+    pending: np.ndarray  # (nodes, 2 * axes + 5) a stack of boxes
+    bounds: np.ndarray  # (nodes,)
+    listed: np.ndarray  # the pieces of each pending node
+    lines: np.ndarray  # (nodes, axes, slots) the sum of the trees that vary along one axis only
+
+
+def are_few(choices: np.ndarray) -> bool:
+    """Whether `FewFeatures` is worth a try, for free features with these numbers of cells."""
+    return len(choices) <= _MOST_FEATURES and not (choices > _MOST_CELLS).any()
 
 
 class FewFeatures:
@@ -42,13 +59,20 @@ class FewFeatures:
 
         Returns, for each row that was tried, whether it was solved.
         """
-        width = len(self._box)
+        if not len(self._features):
+            return np.ones(len(cell), bool)
+        width, longest = len(self._box), np.diff(self._box)[::2].max()
         best, is_solved = np.zeros((len(cell), width // 2), np.int32), np.zeros(len(cell), bool)
-        pieces, values = np.empty((_PIECES, width + 1), np.int32), np.empty(_PIECES)
-        pending, sums = np.empty((_PENDING, width + 4), np.int32), np.empty((_PENDING, 2))
-        work = pieces, values, pending, sums, np.empty(_LISTED, np.int32)
+        work = _Work(
+            pieces=np.empty((_PIECES, width + 1), np.int32),
+            values=np.empty(_PIECES),
+            pending=np.arange(_PENDING, dtype=np.int32)[:, None].repeat(width + 5, axis=1),
+            bounds=np.empty(_PENDING),
+            listed=np.empty(_LISTED, np.uint32),
+            lines=np.empty((_PENDING, width // 2, longest)),
+        )
         trees = self._forest, self._splits, self._axis, self._slot, self._box
-        count = _solve_rows(*trees, cell, *work, best, is_solved)
+        count = _solve_rows(*trees, cell, work, best, is_solved)
         cell[:count, self._features] = self._slot_cell[best[:count]]
         return is_solved[:count]
 
@@ -61,20 +85,16 @@ def _solve_rows(
     slot: np.ndarray,
     box: np.ndarray,
     cell: np.ndarray,
-    pieces: np.ndarray,
-    values: np.ndarray,
-    pending: np.ndarray,
-    sums: np.ndarray,
-    listed: np.ndarray,
+    work: _Work,
     best: np.ndarray,
     is_solved: np.ndarray,
 ) -> int:
     spent = 0
     for row in range(len(cell)):
-        count = _list_pieces(forest, splits, axis, slot, box, cell[row], pieces, values, pending)
+        count = _list_pieces(forest, splits, axis, slot, box, cell[row], work)
         visits = _VISITS
         if count >= 0:
-            visits = _maximise(box, count, pieces, values, pending, sums, listed, best[row])
+            visits = _maximise(box, count, work, best[row])
         is_solved[row] = visits < _VISITS
         spent += visits + 10 * len(forest.score)
         if spent > _VISITS_PER_CALL:
@@ -90,12 +110,10 @@ def _list_pieces(
     slot: np.ndarray,
     box: np.ndarray,
     cell: np.ndarray,
-    pieces: np.ndarray,
-    values: np.ndarray,
-    pending: np.ndarray,
+    work: _Work,
 ) -> int:
     """Cut `box` into pieces for each tree in turn, and count them; -1 if there is no room."""
-    count, width = 0, len(box)
+    pieces, values, pending, count, width = work.pieces, work.values, work.pending, 0, len(box)
     for tree in range(len(forest.score)):
         for k in range(width):
             pending[0, k] = box[k]
@@ -124,58 +142,53 @@ def _list_pieces(
             if count == len(values):
                 return -1
             for k in range(width):
-                pieces[count, k] = pending[top, k]
+                pieces[count, k] = pending[top, k] - box[k - k % 2]
             pieces[count, _TREE], values[count] = tree, forest.value[node]
             count, top = count + 1, top - 1
     return count
 
 
 @subkernel
-def _maximise(
-    box: np.ndarray,
-    count: int,
-    pieces: np.ndarray,
-    values: np.ndarray,
-    pending: np.ndarray,
-    sums: np.ndarray,
-    listed: np.ndarray,
-    best: np.ndarray,
-) -> int:
+def _maximise(box: np.ndarray, count: int, work: _Work, best: np.ndarray) -> int:
     """Search depth first, write the best slots, and count the visits; `_VISITS` on giving up."""
+    pieces, _, pending, bounds, listed, lines = work
     width, record, visits, top = len(box), -np.inf, 0, 0
     for piece in range(count):
         listed[piece] = piece
     for k in range(width):
-        pending[0, k] = box[k]
-    _bound(pending[0], sums[0], 0.0, listed[:count], count, -1, pieces, values, listed)
+        pending[0, k] = box[k] - box[k - k % 2]
+        for slot in range(pending[0, k]):
+            lines[pending[0, _LINES], k // 2, slot] = 0.0
+    bounds[0] = _bound(pending[0], listed[:count], count, visits, work)
     pending[0, _TOP] = pending[0, _END]
     while top >= 0:
         node, other = pending[top], pending[top + 1]
         own, room = listed[node[_BEGIN] : node[_END]], node[_TOP]
-        if sums[top, _BOUND] <= record:
+        if bounds[top] <= record:
             top -= 1
         elif len(own) == 0:
-            record = sums[top, _BOUND]
-            for k in range(len(best)):
-                best[k] = node[2 * k]
-            top -= 1
+            for axis in range(len(best)):
+                best[axis] = box[2 * axis] + _best_slot(node, axis, lines[node[_LINES], axis])
+            record, top = bounds[top], top - 1
         else:
-            visits += 2 * len(own)
+            visits += 2 * len(own) + lines.shape[2] // 16
             if visits >= _VISITS or top + 2 == len(pending) or room + 2 * len(own) > len(listed):
                 return _VISITS
             k, edge = _most_central_edge(node, pieces[node[_DISPUTED]], width)
             for j in range(width):
                 other[j] = node[j]
             node[k + 1] = other[k] = edge
-            settled = sums[top, _SETTLED]
-            _bound(node, sums[top], settled, own, room, k, pieces, values, listed)
-            _bound(other, sums[top + 1], settled, own, node[_END], k, pieces, values, listed)
+            for axis in range(len(best)):
+                line, copy = lines[node[_LINES], axis], lines[other[_LINES], axis]
+                for slot in range(np.uint64(other[2 * axis]), np.uint64(other[2 * axis + 1])):
+                    copy[slot] = line[slot]
+            bounds[top] = _bound(node, own, room, k, work)
+            bounds[top + 1] = _bound(other, own, node[_END], k, work)
             node[_TOP] = other[_TOP] = other[_END]
-            if sums[top, _BOUND] > sums[top + 1, _BOUND]:
+            if bounds[top] > bounds[top + 1]:
+                bounds[top], bounds[top + 1] = bounds[top + 1], bounds[top]
                 for j in range(len(node)):
                     node[j], other[j] = other[j], node[j]
-                for j in range(2):
-                    sums[top, j], sums[top + 1, j] = sums[top + 1, j], sums[top, j]
             top += 1
     return visits
 
@@ -193,40 +206,74 @@ def _most_central_edge(node: np.ndarray, piece: np.ndarray, width: int) -> tuple
 
 
 @subkernel
-def _bound(
-    node: np.ndarray,
-    sums: np.ndarray,
-    settled: float,
-    inherited: np.ndarray,
-    room: int,
-    k: int,
-    pieces: np.ndarray,
-    values: np.ndarray,
-    listed: np.ndarray,
-) -> None:
-    """List the pieces that meet the node's box in columns `k`, and add up each tree's best.
+def _bound(node: np.ndarray, inherited: np.ndarray, room: int, cut: int, work: _Work) -> float:
+    """List the pieces that meet the node's box in the columns `cut`, and bound their sum.
 
-    A tree with one piece is settled. The disputed piece is the best of the most uneven tree.
+    A tree that varies along one axis at most moves into that axis's line, where it is exact.
+    Any other counts with its best piece; that of the most uneven one is the disputed piece.
     """
-    end = room
+    pieces, values, listed, lines = work.pieces, work.values, work.listed, work.lines[node[_LINES]]
+    end, low, high = room, node[cut], node[cut + 1]
     for piece in inherited:
-        listed[end] = piece
-        end += k < 0 or (pieces[piece, k] < node[k + 1]) & (pieces[piece, k + 1] > node[k])
-    unsettled, widest, position, kept = 0.0, -1.0, room, room
+        listed[np.uint64(end)] = piece
+        end += (pieces[piece, cut] < high) & (pieces[piece, cut + 1] > low)
+    bound, level, widest, position, kept = 0.0, 0.0, -1.0, room, room
     while position < end:
         first, leader = kept, listed[position]
         tree, most, least = pieces[leader, _TREE], values[leader], values[leader]
         while position < end and pieces[listed[position], _TREE] == tree:
             piece = listed[kept] = listed[position]
-            if values[piece] > most:
-                leader, most = piece, values[piece]
-            least = min(least, values[piece])
+            leader = piece if values[piece] > most else leader
+            most, least = max(most, values[piece]), min(least, values[piece])
             position, kept = position + 1, kept + 1
         if most == least:
-            settled, kept = settled + most, first
-        else:
-            unsettled += most
+            level, kept = level + most, first
+            continue
+        along = _only_axis(node, pieces[leader], listed[first:kept], pieces)
+        if along < 0:
+            bound += most
             if most - least > widest:
                 node[_DISPUTED], widest = leader, most - least
+            continue
+        for piece in listed[first:kept]:
+            low = max(pieces[piece, 2 * along], node[2 * along])
+            high = min(pieces[piece, 2 * along + 1], node[2 * along + 1])
+            _add(lines[along], low, high, values[piece])
+        kept = first
     node[_BEGIN], node[_END] = room, kept
-    sums[_SETTLED], sums[_BOUND] = settled, settled + unsettled
+    _add(lines[0], node[0], node[1], level)
+    for axis in range(len(lines)):
+        bound += lines[axis, _best_slot(node, axis, lines[axis])]
+    return bound
+
+
+@subkernel
+def _only_axis(node: np.ndarray, one: np.ndarray, own: np.ndarray, pieces: np.ndarray) -> int:
+    """The one axis along which a tree's `own` pieces divide the node's box, or else -1."""
+    along, axes = 0, 0
+    for k in range(0, len(one) - 1, 2):  # any one of the pieces rules out most trees
+        is_cut = (one[k] > node[k]) | (one[k + 1] < node[k + 1])
+        along, axes = k if is_cut else along, axes + is_cut
+    if axes > 1:
+        return -1
+    for k in range(0, len(one) - 1, 2):
+        if k != along:
+            for piece in own:
+                if pieces[piece, k] > node[k]:
+                    return -1
+    return along // 2
+
+
+@subkernel
+def _add(line: np.ndarray, first: int, end: int, value: float) -> None:
+    for slot in range(np.uint64(first), np.uint64(end)):
+        line[slot] += value
+
+
+@subkernel
+def _best_slot(node: np.ndarray, axis: int, line: np.ndarray) -> int:
+    best, most = np.uint64(0), -np.inf
+    for slot in range(np.uint64(node[2 * axis]), np.uint64(node[2 * axis + 1])):
+        if line[slot] > most:
+            best, most = slot, line[slot]
+    return np.int64(best)

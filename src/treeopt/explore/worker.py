@@ -13,7 +13,7 @@ import numpy as np
 
 from treeopt.clock import Clock
 from treeopt.explore.batch import Batch, is_bare
-from treeopt.explore.few_features import MAX_FEATURES, FewFeatures
+from treeopt.explore.few_features import FewFeatures, are_few
 from treeopt.explore.solved import PENDING, STATUSES, Solved
 from treeopt.problem.cells import locate
 from treeopt.progress import Progress
@@ -46,15 +46,12 @@ class Worker:
         self._not_held = np.setdiff1d(np.arange(len(cells.integer)), holds)
         choices = np.add.reduceat(allowed, cells.start[:-1], dtype=int)
         self._free = self._not_held[choices[self._not_held] > 1]
+        is_default = solver == Search() and each > 0
+        self.can_solve_together = is_default and is_bare(task) and are_few(choices[self._free])
         self._is_sloped = np.logical_or.reduceat(rows.slope.any(axis=0), cells.start[:-1])[holds]
         first = np.flatnonzero(allowed)
         self._first = first[first.searchsorted(cells.start[:-1])].astype(np.int32)
         self._remembered: dict[bytes, tuple[Any, ...]] = {}
-
-    @property
-    def can_solve_together(self) -> bool:
-        is_small = len(self._free) <= MAX_FEATURES
-        return is_small and self._solver == Search() and self._each > 0 and is_bare(self._task)
 
     def solve_together(self, share: Share) -> Solved:
         """Solve the easy rows in compiled code, check them with one `predict`, leave the rest."""
