@@ -19,7 +19,7 @@ from treeopt.problem.cells import locate
 from treeopt.problem.domain import by_index
 from treeopt.problem.forest import has_inputs, restrict
 from treeopt.problem.formulas import Departure
-from treeopt.problem.structure import Cells, Problem, Rows
+from treeopt.problem.structure import Cells, Problem
 from treeopt.result import Result
 from treeopt.solving import Status
 from treeopt.task import Answer, Task, lay_out, prepare
@@ -205,16 +205,18 @@ class _Rule:
 
 def _counting(problem: Problem, offset: np.ndarray, needed: int) -> Problem | None:
     """The problem in which at least `needed` features take a cell of each row of `offset`."""
-    start, rows, count = problem.cells.start, problem.rows, len(offset)
+    start, rows = problem.cells.start, problem.rows
     can_differ = np.logical_or.reduceat(offset, start[:-1], axis=1)
     spare = can_differ.sum(axis=1) - needed
     must_differ = (can_differ & (spare == 0)[:, None]).repeat(np.diff(start), axis=1)
     allowed = problem.allowed & (offset | ~must_differ).all(axis=0)
     if (spare < 0).any() or not has_inputs(problem.cells, allowed):
         return None
-    constant, weights = np.full(count, -1.0 * needed), np.zeros((count, rows.weights.shape[1]))
-    added = constant, weights, np.zeros(offset.shape), offset
-    arrays = (
-        np.concatenate((own, more[spare > 0])) for own, more in zip(rows, added, strict=False)
+    offset = offset[spare > 0]
+    rows = rows._replace(
+        constant=np.append(rows.constant, np.full(len(offset), -needed)),
+        weights=np.pad(rows.weights, ((0, len(offset)), (0, 0))),
+        slope=np.pad(rows.slope, ((0, len(offset)), (0, 0))),
+        offset=np.vstack((rows.offset, offset)),
     )
-    return restrict(problem, allowed)._replace(rows=Rows(*arrays, rows.softmax))
+    return restrict(problem, allowed)._replace(rows=rows)

@@ -15,6 +15,8 @@ from treeopt.problem.rows import LINK_ROUNDING, Dial
 from treeopt.problem.structure import Cells
 from treeopt.task import Task
 
+_CELLS_AT_ONCE = 1 << 18
+
 
 def is_bare(task: Task) -> bool:
     """Whether the task has no row but the objective, and that is a weighted sum of leaves."""
@@ -34,10 +36,12 @@ class Batch:
         self._typical = task.layout.space.typical(features)
 
     def tidy(self, cell: np.ndarray) -> np.ndarray:
-        """The features' values that `optimize` would choose, for cells of shape (points, all).
+        """The features' values that `optimize` would choose, for cells of shape (points, all)."""
+        parts = np.array_split(cell, 1 + len(cell) * len(self._own) // _CELLS_AT_ONCE)
+        return np.concatenate([self._tidy_together(part) for part in parts])
 
-        The points' boxes are laid side by side, as one box with a feature for each of theirs.
-        """
+    def _tidy_together(self, cell: np.ndarray) -> np.ndarray:
+        """The points' boxes are laid side by side, as one box with a feature for each of theirs."""
         problem, layout, own = self._problem, self._task.layout, self._own
         count, cells = len(cell), problem.cells
         if not count or not len(own):

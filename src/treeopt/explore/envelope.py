@@ -20,6 +20,7 @@ from treeopt.solving import Status
 
 _BLOCK = 64  # cells proved together; a better point wastes the work done on its block
 _TIE = 1e-11  # of the objective's span
+_REACH = 256  # cells to either side in which a new point is tried
 _PASSES = 5
 
 
@@ -105,19 +106,22 @@ class Envelope:
                 self._spread(Points(cell, x))
 
     def _spread(self, point: Points, is_feasible: bool = False) -> None:
-        """Try a point in every cell of the feature. A solver's is feasible in its own."""
-        cell = np.tile(point.cell, (len(self._cells), 1))
-        cells = self._problem.cells
+        """Try a point in the nearby cells of the feature. A solver's is feasible in its own."""
+        cells, own = self._problem.cells, self._cells.searchsorted(point.cell[self._feature])
+        tried = np.flatnonzero(
+            (abs(np.arange(len(self._cells)) - own) < _REACH) | np.isinf(self.value)
+        )
+        cell = np.tile(point.cell, (len(tried), 1))
+        cell[:, self._feature] = self._cells[tried]
         x = np.clip(point.x, cells.low[point.cell], cells.high[point.cell])
-        x = np.broadcast_to(np.where(np.isfinite(x), x, 0.0), cell.shape)
-        cell[:, self._feature] = self._cells
-        rows = evaluate(self._problem, Points(cell, x))
-        own = rows[self._cells.searchsorted(point.cell[self._feature])]
-        least = np.minimum(own, 0.0) if is_feasible else np.zeros(len(own))
-        is_better = (rows >= least)[:, 1:].all(axis=1) & (rows[:, 0] > self.value + self._tie / 2)
-        self.points.cell[is_better], self.points.x[is_better] = cell[is_better], x[is_better]
-        self.value[is_better] = rows[is_better, 0]
-        self._is_new |= is_better
+        x = np.where(np.isfinite(x), x, 0.0)
+        rows = evaluate(self._problem, Points(cell, np.broadcast_to(x, cell.shape)))
+        least = np.minimum(rows[tried.searchsorted(own)], 0.0) * is_feasible
+        is_better = (rows >= least)[:, 1:].all(axis=1)
+        is_better &= rows[:, 0] > self.value[tried] + self._tie / 2
+        better = tried[is_better]
+        self.points.cell[better], self.points.x[better] = cell[is_better], x
+        self.value[better], self._is_new[better] = rows[is_better, 0], True
 
 
 def _less(problem: Problem, feature: int, cells: np.ndarray, amounts: np.ndarray) -> Problem:

@@ -272,8 +272,8 @@ def _add(line: np.ndarray, first: int, end: int, value: float) -> None:
 
 @subkernel
 def _best_slot(node: np.ndarray, axis: int, line: np.ndarray) -> int:
-    best, most = np.uint64(0), -np.inf
+    best, most = 0, -np.inf
     for slot in range(np.uint64(node[2 * axis]), np.uint64(node[2 * axis + 1])):
         if line[slot] > most:
-            best, most = slot, line[slot]
-    return np.int64(best)
+            best, most = int(np.int64(slot)), line[slot]
+    return best

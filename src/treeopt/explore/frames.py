@@ -55,6 +55,8 @@ def _column(layout: Layout, feature: int, values: np.ndarray) -> Any:
         codes = np.where(is_missing, -1, values).astype(np.intp)
         return pd.Categorical.from_codes(codes, pd.Index(labels, tupleize_cols=False))
     if kinds.integer[feature] and not (np.abs(values) >= 2.0**63).any():
-        plain, nullable = (bool, "boolean") if kinds.boolean[feature] else (np.int64, "Int64")
-        return pd.Series(values).astype(nullable if is_missing.any() else plain).array
+        is_boolean = kinds.boolean[feature]
+        if is_missing.any():
+            return pd.array(values, pd.BooleanDtype() if is_boolean else pd.Int64Dtype())
+        return values.astype(bool if is_boolean else np.int64)
     return values

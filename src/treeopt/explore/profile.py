@@ -160,7 +160,7 @@ class _Tracer:
             others = np.delete(np.arange(cell.shape[1]), self._index)
             batch = Batch(task, others)
             x = np.insert(batch.tidy(cell), self._index, self._examples(found), axis=1)
-            for position, value, row in zip(found, batch.values(cell, x), x, strict=True):
+            for position, value, row in zip(found.tolist(), batch.values(cell, x), x, strict=True):
                 status, bound = statuses[position], value
                 if status != Status.OPTIMAL:
                     bound = goal.to_user(envelope.bound[position])

@@ -54,8 +54,16 @@ def _draw_numbers(ax: "Axes", profile: "Profile") -> None:
         ax.plot(ends.ravel(), limits, "--", color=SECOND, linewidth=1, label="bound", zorder=1)
     is_infeasible = np.isnan(bound)
     if is_infeasible.any():
-        shade = {"color": "0.92", "zorder": 0, "transform": ax.get_xaxis_transform()}
-        ax.fill_between(ends.ravel(), 0, 1, is_infeasible.repeat(2), label="infeasible", **shade)
+        ax.fill_between(
+            ends.ravel(),
+            0,
+            1,
+            is_infeasible.repeat(2),
+            color="0.92",
+            zorder=0,
+            transform=ax.get_xaxis_transform(),
+            label="infeasible",
+        )
     for missing in solved.value[~is_number & np.isfinite(solved.value)]:
         ax.axhline(missing, color="0.4", linestyle=":", label="if missing")
 

@@ -1,7 +1,7 @@
 """A size study's scores against its solve times."""
 
 from itertools import cycle
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treeopt.plotting.canvas import axes, label
 
@@ -31,6 +31,7 @@ def plot_sizes(study: "SizeStudy", ax: "Axes | None", tolerance: float) -> "Axes
     band = ax.axhspan(best - tolerance, best, color="0.93", zorder=0)
     (ring,) = ax.plot(chosen["seconds"], chosen["score"], "ko", mfc="none", markersize=12)
 
+    keys: list[tuple[Any, str]]
     keys = [(Line2D([], [], color=colour), label(model, 28)) for model, colour in colours.items()]
     if len(styles) > 1:
         for solver, (line, marker) in styles.items():
@@ -43,7 +44,15 @@ def plot_sizes(study: "SizeStudy", ax: "Axes | None", tolerance: float) -> "Axes
     keys.append(
         (ring, f"smallest of those:\n{label(chosen['model'], 28)},\n{chosen['n_trees']} trees")
     )
-    placing = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "ncols": 1 + len(keys) // 22}
-    ax.legend(*zip(*keys, strict=True), frameon=False, fontsize="small", **placing)
+    handles, texts = zip(*keys, strict=True)
+    ax.legend(
+        handles,
+        texts,
+        loc="upper left",
+        bbox_to_anchor=(1.0, 1.0),
+        ncols=1 + len(keys) // 22,
+        frameon=False,
+        fontsize="small",
+    )
     ax.set(xscale="log", xlabel="seconds to optimize", ylabel="test score")
     return ax
