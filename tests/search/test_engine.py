@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from noise_models import GRID, OPTIONS, grid_model, wide_model
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
 
 import treeopt
 from treeopt.search.strategy import Strategy
@@ -120,6 +120,26 @@ def test_votes_are_proved_although_many_inputs_tie():
     result = treeopt.optimize(model, data=grid, integer=list(grid))
     assert result.value == pytest.approx(model.predict_proba(grid)[:, 1].max())
     assert 0.5 < result.value < 1
+
+
+@pytest.mark.parametrize("outlier", [1e12, -1e12, 1e8])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_outlier_does_not_hide_the_differences_between_other_leaves(seed, outlier):
+    grid = np.indices([5] * 4).reshape(4, -1).T
+    target = np.random.default_rng(seed).normal(size=len(grid))
+    target[(grid[:, :2] == 4).all(axis=1)] += outlier
+    model = ExtraTreesRegressor(8, max_depth=7, bootstrap=True, random_state=seed).fit(grid, target)
+    allowed, limit = grid[:, 0] + grid[:, 1] <= 5, treeopt.feature(0) + treeopt.feature(1) <= 5
+
+    result = treeopt.optimize(model, data=grid, constraints=[limit])
+
+    assert result.value == pytest.approx(model.predict(grid[allowed]).max(), rel=1e-10)
+
+
+def test_nor_does_a_huge_penalty():
+    model, banned = grid_model(0), treeopt.feature("a").isin([0, 3])
+    result = treeopt.optimize(treeopt.prediction(model) - 1e13 * banned, **OPTIONS)
+    assert result.value == pytest.approx(model.predict(GRID)[GRID.a.isin([1, 2])].max())
 
 
 @pytest.mark.parametrize("limit", [-1, np.nan, "many"])

@@ -8,7 +8,7 @@ from typing import ClassVar
 from treeopt.errors import InputError
 from treeopt.problem.structure import Points, Problem
 from treeopt.search.engine import Engine
-from treeopt.solving import Outcome, Run
+from treeopt.solving import Outcome, Run, Status
 
 _WARM_START_NODES = 5
 
@@ -39,7 +39,13 @@ class Search:
 
     def solve(self, problem: Problem, run: Run) -> Outcome:
         node_limit = math.inf if self.node_limit is None else self.node_limit
-        return Engine(problem, run, node_limit, self.memory_limit).solve()
+        engine = Engine(problem, run, node_limit, self.memory_limit)
+        outcome = engine.solve()
+        while outcome.status == Status.OPTIMAL and (sharper := engine.sharper_problem()):
+            engine = Engine(sharper, run, node_limit - outcome.nodes, self.memory_limit)
+            again = engine.solve(outcome.point)
+            outcome = again._replace(nodes=outcome.nodes + again.nodes)
+        return outcome
 
 
 def warm_start(problem: Problem, run: Run) -> Points | None:
@@ -47,6 +53,6 @@ def warm_start(problem: Problem, run: Run) -> Points | None:
     outcome = Search(_WARM_START_NODES).solve(
         problem, Run(run.clock, cutoff=run.cutoff, known=run.known)
     )
-    if outcome.status == "interrupted":
+    if outcome.status == Status.INTERRUPTED:
         raise KeyboardInterrupt
     return outcome.point

@@ -7,6 +7,7 @@ import numpy as np
 
 from treeopt.problem.forest import evaluate
 from treeopt.problem.structure import Points, Problem
+from treeopt.search.outliers import without_outliers
 from treeopt.search.strategy import Strategy
 from treeopt.search.workspace import Workspace
 from treeopt.solving import Outcome, Run, Status
@@ -26,7 +27,9 @@ class Engine:
         self._nodes = 0
         self._known = run.known
 
-    def solve(self) -> Outcome:
+    def solve(self, start: Points | None = None) -> Outcome:
+        if start is not None:
+            self._space.incumbent.offer(start)
         helpers: list[Future[None]] = []
         with ThreadPoolExecutor(max(self._run.threads - 1, 1)) as pool:
             try:
@@ -51,6 +54,10 @@ class Engine:
         if status != Status.INTERRUPTED and self._strategy.is_finished():
             status = Status.OPTIMAL if point else Status.INFEASIBLE
         return Outcome(status, point, value, bound, self._nodes)
+
+    def sharper_problem(self) -> Problem | None:
+        """After a proof: an equivalent problem that can be solved far more accurately, if any."""
+        return without_outliers(self._problem, self._space.standard, self._space.incumbent.value)
 
     def _help(self) -> None:
         try:

@@ -12,7 +12,7 @@ from treeopt.search.side_branch import sweep_branch
 
 # Branch once the last few rounds of cuts have each closed less than a share of the room. Below the
 # root that is nearly always after one round: more rounds were measured to save no nodes.
-_ROOT_STALL, _STALL = (0.02, 4), (0.6, 1)
+_ROOT_STALL, _STALL = (0.08, 2), (0.6, 1)
 _FIRST_IMPROVEMENTS, _IMPROVEMENTS = 8, 2
 _FEW_LEAVES = 1.2  # per tree
 
