@@ -1,0 +1,24 @@
+"""The examples that need no data folder run, and prove what they print."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("concrete", "proved optimal"),
+        ("counterfactual", "proved optimal"),
+        ("mix_design", "proved optimal"),
+        ("pricing", "proved optimal"),
+        ("shared_budget", "cement"),
+    ],
+)
+def test_example(name, expected, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert expected in capsys.readouterr().out
