@@ -53,5 +53,6 @@ class Relaxation:
 
 
 def _typical(coefficients: np.ndarray) -> float:
-    sizes = np.abs(coefficients[coefficients != 0])
+    sizes = np.abs(coefficients)
+    sizes = sizes[sizes > 1e-9 * sizes.max()]  # A cell around zero can be 1e-35 wide.
     return float(np.median(sizes)) if len(sizes) else 1.0

@@ -50,7 +50,6 @@ def threshold_merits(relaxation: Relaxation, point: np.ndarray, alive: np.ndarra
     starts = boxes.literal_start[: n_leaves + 1]
     spread = np.repeat(weight * (1 - weight), np.diff(starts))
     by_literal = np.bincount(boxes.literals[: starts[-1]], spread, 2 * len(above)).reshape(-1, 2)
-    by_literal *= (np.abs(above - 0.5) < 0.5 - FRACTIONAL)[:, None]
     before = np.zeros((len(above) + 1, 3))
     np.cumsum(np.column_stack([by_literal, alive[n_leaves:]]), axis=0, out=before[1:])
     first, end = before[relaxation.first_slot], before[boxes.axis_start[boxes.slot_axis + 1]]
