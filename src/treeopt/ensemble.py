@@ -14,6 +14,8 @@ from treeopt.form import Form
 from treeopt.table import listing, read_table
 from treeopt.trees import Trees, add_leaves, first_trees
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 # Rows go through the trees in batches of about this many entries, which bounds the memory that
 # a sparse table takes when dense, and the wait for Ctrl-C.
 _BATCH = 1 << 20

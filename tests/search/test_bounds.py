@@ -37,7 +37,7 @@ def every_input(space, node):
     features = np.array(list(itertools.product(*ranges)))
     root_slots = np.zeros((len(features), len(axes.start) - 1), int)
     root_slots[:, :n_features] = features
-    for feature, first, end, axis, slot in axes.links:
+    for feature, first, end, axis, slot in axes.bridges:
         root_slots[(first <= features[:, feature]) & (features[:, feature] < end), axis] = slot
     slots = node.slot_origin.searchsorted(root_slots[:, node.axes[:-1, ORIGIN]], "right") - 1
 
@@ -51,9 +51,9 @@ def every_input(space, node):
         left = ((splits.first[runs] <= cell) & (cell < splits.end[runs])).any(axis=1)
         reaches[:, inner + 1] = reaches[:, inner] & left
         reaches[:, forest.right[inner]] = reaches[:, inner] & ~left
-    linked = features[:, axes.links[:, 0]]
-    in_link = (axes.links[:, 1] <= linked) & (linked < axes.links[:, 2])
-    return np.hstack([reaches, in_link])[:, node.leaf_origin], slots
+    bridged = features[:, axes.bridges[:, 0]]
+    in_bridge = (axes.bridges[:, 1] <= bridged) & (bridged < axes.bridges[:, 2])
+    return np.hstack([reaches, in_bridge])[:, node.leaf_origin], slots
 
 
 def dense(rows, n_columns):
@@ -92,7 +92,7 @@ def test_every_row_and_cut_holds_at_every_input(seed, monkeypatch):
         chosen_loss = np.hstack([leaves, np.eye(len(above[0]), dtype=bool)[slots].any(axis=1)])
         assert (values <= iterate.dual - (chosen_loss * iterate.loss).max(axis=1) + 1e-12).all()
 
-    assert len(space.axes.links) > 0
+    assert len(space.axes.bridges) > 0
     assert all(sum(len(rows.limit) for rows in kept) > 20 for kept in found.values())
     for rows in [relaxation.intervals, iterate.cuts, *itertools.chain(*found.values())]:
         assert (inputs @ dense(rows, inputs.shape[1]).T.astype(np.float32) <= rows.limit).all()

@@ -10,7 +10,6 @@ import numpy as np
 from treeopt import links
 from treeopt.adapters import cuts
 from treeopt.adapters.reading import (
-    FLOAT32_MAX,
     Head,
     Reading,
     accepts_missing,
@@ -23,7 +22,7 @@ from treeopt.adapters.reading import (
     unknown_format,
 )
 from treeopt.adapters.sklearn_categories import tree_sides, with_categories
-from treeopt.ensemble import Ensemble, Feature, Rounds
+from treeopt.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
 from treeopt.table import Table

@@ -5,8 +5,7 @@ import warnings
 import numpy as np
 
 from treeopt.adapters import Fitted
-from treeopt.adapters.reading import FLOAT32_MAX
-from treeopt.ensemble import Ensemble
+from treeopt.ensemble import FLOAT32_MAX, Ensemble
 from treeopt.errors import UnsupportedModelError
 
 _ROWS = 64

@@ -15,7 +15,6 @@ from treeopt.errors import UnsupportedModelError
 from treeopt.links import Link
 from treeopt.trees import Trees
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A booster's wrapper predicts the second class where the link is over one half, whatever it is.
 HALFWAY: dict[Link | None, float] = {
     None: 0.5,

@@ -10,7 +10,6 @@ import numpy as np
 from treeopt import links
 from treeopt.adapters import cuts, ubjson
 from treeopt.adapters.reading import (
-    FLOAT32_MAX,
     HALFWAY,
     Head,
     Reading,
@@ -26,7 +25,7 @@ from treeopt.adapters.reading import (
     unknown_format,
 )
 from treeopt.adapters.xgboost_labels import read_labels
-from treeopt.ensemble import Ensemble, Feature, Rounds
+from treeopt.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.errors import UnsupportedModelError
 from treeopt.form import Form
 from treeopt.table import Table

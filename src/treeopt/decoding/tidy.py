@@ -3,9 +3,9 @@
 import numpy as np
 
 from treeopt.decoding.box import Box
+from treeopt.ensemble import FLOAT32_MAX
 from treeopt.problem.cells import locate
 from treeopt.problem.domain import Kinds
-from treeopt.problem.space import FLOAT32_MAX
 from treeopt.problem.structure import Points, Rows
 
 _NOISE = 1e-13  # relative to a row's terms: how far tidying may break it

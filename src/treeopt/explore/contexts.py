@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from treeopt.ensemble import FLOAT32_MAX
 from treeopt.errors import InputError
 from treeopt.expressions import as_constraints, as_expression, as_mapping, as_names
 from treeopt.problem.cells import locate
 from treeopt.problem.domain import Limits, by_index
 from treeopt.problem.formulas import read_space
-from treeopt.problem.space import FLOAT32_MAX, Space
+from treeopt.problem.space import Space
 from treeopt.table import Table, listing, read_table
 from treeopt.task import Task, lay_out, sense_sign
 

@@ -14,12 +14,10 @@ import numpy as np
 
 from treeopt import adapters
 from treeopt.adapters import Fitted
-from treeopt.ensemble import Feature
+from treeopt.ensemble import FLOAT32_MAX, Feature
 from treeopt.errors import InputError
 from treeopt.ranges import is_missing
 from treeopt.table import Columns, Table, listing, read_table
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _BLOCK = 1 << 22  # entries of `data` read at a time
 

@@ -12,12 +12,15 @@ from treeopt.search.strategy import Strategy
 from treeopt.search.workspace import Workspace
 from treeopt.solving import Outcome, Run, Status
 
-# Most solves are over before these pay off. Both are in microseconds of work.
-_THREADS_AFTER = 20_000.0
+# In microseconds of work. Most solves are over before threads or the rows of `data` pay off, and
+# on small nodes threads would only wait for the interpreter lock.
+_THREADS_AFTER, _THREADS_FROM_NODE_WORK = 20_000.0, 350.0
 _KNOWN_AFTER = 2_000_000.0
 
 
 class Engine:
+    """One solve. `_turn` guards the strategy; branches are expanded outside it."""
+
     def __init__(self, problem: Problem, run: Run, node_limit: float, memory_limit: float) -> None:
         self._problem, self._run, self._node_limit = problem, run, node_limit
         self._space = Workspace(problem, run.cutoff)
@@ -37,7 +40,8 @@ class Engine:
                     work, clock = self._strategy.work, self._run.clock
                     if work > _KNOWN_AFTER or 4 * clock.elapsed > clock.time_limit:
                         self._try_known()
-                    if work > _THREADS_AFTER and not helpers:
+                    is_heavy = work > max(_THREADS_AFTER, _THREADS_FROM_NODE_WORK * self._nodes)
+                    if is_heavy and not helpers:
                         helpers = [pool.submit(self._help) for _ in range(self._run.threads - 1)]
                     if self._run.progress.due:
                         self._run.show(*self._value_and_bound(), self._nodes)

@@ -39,9 +39,8 @@ class Incumbent:
     ) -> None:
         """Offer the point with these root slots, one per axis."""
         cell = self._axes.cell[slots[: len(self._standard.has_terms)]]
-        self.offer(
-            Points(cell, np.zeros(len(cell)) if x is None else x[: len(cell)].copy()), passes
-        )
+        x = np.zeros(len(cell)) if x is None else x[: len(cell)].copy()
+        self.offer(Points(cell, x), passes)
 
     def offer(self, point: Points, passes: int = _PASSES) -> None:
         """Improve the point in place by passes of local search, and keep it if it is the best."""
@@ -50,9 +49,8 @@ class Incumbent:
         if not self._is_bare:
             cells, sloped = terrain.cells, terrain.slope[:, point.cell].any(axis=0)
             x = np.where(cells.integer, np.rint(point.x), point.x)
-            point.x[:] = np.where(
-                sloped, x.clip(cells.low[point.cell], cells.high[point.cell]), 0.0
-            )
+            x = x.clip(cells.low[point.cell], cells.high[point.cell])
+            point.x[:] = np.where(sloped, x, 0.0)
         if standard.logits and passes:
             climb(terrain, point.cell, point.x, 0, scores)
             self.offer(Points(point.cell.copy(), point.x.copy()), 0)

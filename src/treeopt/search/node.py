@@ -20,7 +20,7 @@ class Node(NamedTuple):
     axes: np.ndarray  # (axes + 1, 5)
     slot_origin: np.ndarray  # (slots,) a root slot that this one stands for
     trees: np.ndarray  # (trees + 1, 2): first leaf, the score that the tree adds to
-    leaf_origin: np.ndarray  # (leaves,) the leaf's node in the forest; links follow its last node
+    leaf_origin: np.ndarray  # (leaves,) its node in the forest; bridges follow the last node
     value: np.ndarray  # (leaves,)
     worth: np.ndarray  # (leaves,) value plus multipliers; DEAD once ruled out
     groups: np.ndarray  # (groups + 1, 3): tree, first segment, first entry

@@ -1,4 +1,4 @@
-"""Builds the first node: every leaf of the forest and of the links, as a box."""
+"""Builds the first node: every leaf of the forest and of the bridges, as a box."""
 
 import numpy as np
 
@@ -7,43 +7,50 @@ from treeopt.problem.structure import Forest
 from treeopt.search.axes import Axes
 from treeopt.search.node import ENTRY, GROUP, ORIGIN, SEGMENT, SLOT, Node
 
+_BYTES_PER_ENTRY = 80  # for the root, its first shrunk copy and a thread's two
 
-def make_root(forest: Forest, axes: Axes, least: np.ndarray) -> Node:
-    """Leaves whose value is below their score's `least` are left out."""
+
+def make_root(forest: Forest, axes: Axes, least: np.ndarray, memory: float = np.inf) -> Node:
+    """Leaves whose value is below their score's `least` are left out.
+
+    Raises MemoryError, before taking much, if a search from it would need over `memory` bytes.
+    """
     n_axes, n_forest_trees = len(axes.start) - 1, len(forest.score)
     wanted = (forest.right < 0) & (
         forest.value >= np.repeat(least[forest.score], np.diff(forest.root))
     )
     wanted_before = np.append(0, np.cumsum(wanted))
     leaves = np.flatnonzero(wanted)
-    first_link_leaves = np.flatnonzero(np.diff(axes.links[:, 3], prepend=-1))
-    n_leaves = len(leaves) + len(axes.links)
-    trees = np.zeros((n_forest_trees + len(first_link_leaves) + 1, 2), np.uint32)
+    first_bridge_leaves = np.flatnonzero(np.diff(axes.bridges[:, 3], prepend=-1))
+    n_leaves = len(leaves) + len(axes.bridges)
+    trees = np.zeros((n_forest_trees + len(first_bridge_leaves) + 1, 2), np.uint32)
     trees[:, 0] = np.concatenate(
-        [wanted_before[forest.root[:-1]], len(leaves) + first_link_leaves, [n_leaves]]
+        [wanted_before[forest.root[:-1]], len(leaves) + first_bridge_leaves, [n_leaves]]
     )
     trees[:n_forest_trees, 1] = forest.score
-    value = np.append(forest.value[leaves], np.zeros(len(axes.links)))
+    value = np.append(forest.value[leaves], np.zeros(len(axes.bridges)))
 
     # One walk counts each axis's entries, and a second one stores them.
     table = np.zeros((n_axes + 1, 5), np.uint32)
     cursor, entries = np.zeros(n_axes, np.uint32), np.empty((0, 3), np.uint32)
     _list_entries(forest, axes, wanted_before, cursor, entries)
+    if _BYTES_PER_ENTRY * cursor.sum(dtype=float) > memory:
+        raise MemoryError
     table[:, SLOT], table[:, ORIGIN] = axes.start, np.arange(n_axes + 1)
     table[1:, ENTRY] = np.cumsum(cursor)
     entries = np.empty((table[-1, ENTRY], 3), np.uint32)
     _list_entries(forest, axes, wanted_before, table[:-1, ENTRY].copy(), entries)
 
     tree_of_leaf = np.repeat(np.arange(len(trees) - 1, dtype=np.uint32), np.diff(trees[:, 0]))
-    most_groups = len(forest.right) // 2 + 2 * len(first_link_leaves) + 1
+    most_groups = len(forest.right) // 2 + 2 * len(first_bridge_leaves) + 1
     groups = np.empty((most_groups, 3), np.uint32)
-    segments = np.empty((2 * most_groups + 2 * len(axes.links), 3), np.uint32)
+    segments = np.empty((2 * most_groups + 2 * len(axes.bridges), 3), np.uint32)
     _make_segments(table, tree_of_leaf, entries, groups, segments)
     return Node(
         axes=table,
         slot_origin=np.arange(axes.start[-1], dtype=np.uint32),
         trees=trees,
-        leaf_origin=np.append(leaves, len(wanted) + np.arange(len(axes.links))).astype(np.uint32),
+        leaf_origin=np.append(leaves, len(wanted) + np.arange(len(axes.bridges))).astype(np.uint32),
         value=value,
         worth=value.copy(),
         groups=groups[: table[-1, GROUP] + 1],
@@ -106,14 +113,14 @@ def _list_entries(
         else:
             box[axis, 0] = max(box[axis, 0], axes.split_slot[split])
 
-    links = axes.links
-    for link in range(len(links)):
+    bridges = axes.bridges
+    for bridge in range(len(bridges)):
         for side in range(2):
-            axis, first = links[link, 3 * side], links[link, 3 * side + 1]
+            axis, first = bridges[bridge, 3 * side], bridges[bridge, 3 * side + 1]
             if store:
                 entry = cursor[axis]
-                entries[entry, 0], entries[entry, 1] = wanted_before[-1] + link, first
-                entries[entry, 2] = first + 1 if side else links[link, 2]
+                entries[entry, 0], entries[entry, 1] = wanted_before[-1] + bridge, first
+                entries[entry, 2] = first + 1 if side else bridges[bridge, 2]
             cursor[axis] += 1
 
 

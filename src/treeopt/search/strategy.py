@@ -32,7 +32,10 @@ class Strategy:
         incumbent.offer_slots((axes.start[:-1] + axes.start[1:]) // 2)
         weights = standard.problem.rows.weights[0]
         least = np.minimum(incumbent.target / weights, 0) if standard.is_bare else weights - np.inf
-        root = make_root(standard.problem.forest, axes, least)
+        try:
+            root, self._fits = make_root(standard.problem.forest, axes, least, memory_limit), True
+        except MemoryError:  # A root without leaves is never expanded, and holds the cheap bound.
+            root, self._fits = make_root(standard.problem.forest, axes, weights + np.inf), False
         self._whole = Race(space, root, np.ones(len(axes.cell), np.bool_), standard.ceiling)
         self._nearby = Nearby(space)
         self.work = 0.0
@@ -44,7 +47,7 @@ class Strategy:
         return self._whole.is_finished()
 
     def is_out_of_memory(self) -> bool:
-        return self._least_nbytes() > _STOP_AT * self._memory_limit
+        return not self._fits or self._least_nbytes() > _STOP_AT * self._memory_limit
 
     def take(self) -> Job | None:
         whole, nearby = self._whole, self._nearby

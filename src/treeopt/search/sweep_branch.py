@@ -34,6 +34,12 @@ class SweepBranch:
         self._stall = min(max(_STALL_PER_TREE * node.crowding, _LEAST_STALL), _MOST_STALL)
         self._work = 0.0
 
+    def __copy__(self) -> Self:
+        """Several times faster than the default, and called three times for every node."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
     def lighten(self) -> None:
         (self.node, self.alive), self._is_light = self._anchor, True
         self._dual, self.nbytes = np.inf, self.least_nbytes

@@ -14,6 +14,8 @@ _CLIMB_SHARE = 0.1  # of the work, for local search from the nodes' best slots
 
 
 class Workspace:
+    """The problem in the search's own form, the incumbent, and what is learned on the way."""
+
     def __init__(self, problem: Problem, cutoff: float) -> None:
         self.standard = standard = standardise(problem)
         self.axes = axes = make_axes(standard.problem)

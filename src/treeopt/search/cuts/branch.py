@@ -37,9 +37,8 @@ class CutBranch:
         self._iterate: Iterate | None = None
         self._duals: list[float] = []  # one for each round of cuts
         self.least_nbytes = 1000 + self._alive.nbytes
-        self.nbytes = self.least_nbytes + (
-            start.nbytes * 2 // 3 if fallback else 0
-        )  # shared by two
+        own_share = start.nbytes * 2 // 3 if fallback else 0  # A sibling holds the start too.
+        self.nbytes = self.least_nbytes + own_share
 
     def lighten(self) -> None:
         self._start, self.nbytes = self._fallback or self._start, self.least_nbytes
@@ -81,17 +80,14 @@ class CutBranch:
                 if self.bound <= incumbent.target:
                     return []
                 if duals and iterate.dual - before > 0.5 * (self.bound - incumbent.target):
-                    iterate.margin = min(
-                        2 * iterate.margin, 10.0
-                    )  # The steps missed columns that matter.
+                    iterate.widen()  # The steps missed columns that matter.
             if space.should_climb(iterate.work - started):
                 incumbent.offer_slots(round_point(relaxation, iterate.point))
             iterate.alive[iterate.loss >= iterate.dual - incumbent.target] = False
             if self.bound <= incumbent.target or not propagate(relaxation.boxes, iterate.alive):
                 return []
-            if np.count_nonzero(iterate.alive[: relaxation.n_leaves]) < _FEW_LEAVES * len(
-                relaxation.node.trees
-            ):
+            left = np.count_nonzero(iterate.alive[: relaxation.n_leaves])
+            if left < _FEW_LEAVES * len(relaxation.node.trees):
                 return self._hand_over(iterate)
             duals.append(iterate.dual)
             room = self.bound - incumbent.target

@@ -24,7 +24,7 @@ from treeopt.search.standard import ROUNDING
 # The step length begins as a multiple of the usual leaf's cost, and then moves so that the usual
 # multiplier, times the step, is _USUAL_MOVE.
 _FIRST_STEP, _USUAL_MOVE = 8.0, 0.6
-_MARGIN = 0.3
+_MARGIN, _WIDEST_MARGIN = 0.3, 10.0  # the loss, times the step, of the columns that steps work on
 _TIGHT = 0.02  # An unpriced cut with less slack is kept.
 
 
@@ -53,9 +53,8 @@ def first_snapshot(relaxation: Relaxation) -> Snapshot:
     boxes, slots = relaxation.boxes, np.arange(len(relaxation.first_slot))
     above = 1 - (slots - relaxation.first_slot) / np.diff(boxes.axis_start)[boxes.slot_axis]
     step = _FIRST_STEP / relaxation.usual_cost
-    return Snapshot(
-        empty_rows(0, 0), slots[:0], above[:0], relaxation.n_leaves + slots, above, step
-    )
+    columns = relaxation.n_leaves + slots
+    return Snapshot(empty_rows(0, 0), slots[:0], above[:0], columns, above, step)
 
 
 class Iterate:
@@ -71,7 +70,7 @@ class Iterate:
         self.multiplier[snapshot.priced] = snapshot.multiplier
         self.multiplier /= self.step
         self.point, self.loss = snapshot.full_point(len(alive)), np.empty(len(alive))
-        self.margin = _MARGIN
+        self._margin = _MARGIN
         self.work = 0.0
         self._evaluate()
 
@@ -99,11 +98,14 @@ class Iterate:
     def improve(self) -> None:
         boxes, side = self.relaxation.boxes, self.relaxation.side
         cost, loss = self.step * self.multiplier, self._scaled_loss()
-        core = make_core(boxes, self._rows, side, cost, self._slack, self.point, loss, self.margin)
+        core = make_core(boxes, self._rows, side, cost, self._slack, self.point, loss, self._margin)
         core, work = take_steps(core)
         read_core(boxes, core, self.step, self.multiplier, self.point)
         self.work += work + 0.006 * len(self._rows.runs)
         self._evaluate()
+
+    def widen(self) -> None:
+        self._margin = min(2 * self._margin, _WIDEST_MARGIN)
 
     def separate(self) -> None:
         """Replace the cuts that have gone slack by violated ones."""
@@ -123,9 +125,8 @@ class Iterate:
         self.work += 300 + clique_work + cycle_work
         costs = self.step * self.multiplier[len(relaxation.side) :]
         if costs.any():
-            self.step *= (
-                np.clip(_USUAL_MOVE * np.count_nonzero(costs) / costs.sum(), 0.25, 4) ** 0.5
-            )
+            usual = costs.sum() / np.count_nonzero(costs)
+            self.step *= np.sqrt(np.clip(_USUAL_MOVE / usual, 0.25, 4))
 
     def _drop_slack_cuts(self) -> None:
         kept = (self.multiplier > 0) | (self._slack < _TIGHT)
