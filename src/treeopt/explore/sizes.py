@@ -58,7 +58,7 @@ class SizeStudy(pd.DataFrame):
         keys = good["seconds"], good["status"] != "optimal", -good["score"], good["leaves"]
         return good.iloc[np.lexsort(keys)[0]]
 
-    def plot(self, ax: "Axes | None" = None, *, tolerance: float = 0.01) -> "Axes":  # type: ignore[override]
+    def plot(self, ax: "Axes | None" = None, *, tolerance: float = 0.01) -> "Axes":
         """Draw score against solve time, and mark the `smallest` model within the tolerance."""
         from treeopt.plotting.sizes import plot_sizes
 

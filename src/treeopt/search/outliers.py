@@ -21,9 +21,11 @@ def without_outliers(problem: Problem, standard: Standard, optimum: float) -> Pr
     below_top, above_bottom = standard.ceiling - optimum, optimum - (standard.ceiling - 1)
     if standard.is_bare or min(below_top, above_bottom) > _NEAR_AN_END:
         return None
-    # A part that costs more than the first is in no optimum, and one that gains more than the
-    # second is in no feasible input. Both stay so when they are drawn in to twice that.
-    limits = 2 * standard.scale * (np.abs([below_top, above_bottom]) + _ACCURACY)
+    # A part that is further from its best than the optimum is from the top is in no optimum, and
+    # likewise one that is too far from its worst is in no feasible input. That stays so when it is
+    # drawn in to twice that distance.
+    reach = 2 * standard.scale * (abs(min(below_top, above_bottom)) + _ACCURACY)
+    side = 1.0 if below_top < above_bottom else -1.0
     forest, rows, starts = problem.forest, problem.rows, problem.cells.start
     weight = np.where(rows.weights[1:].any(axis=0), 0.0, rows.weights[0])
     for softmax in rows.softmax:
@@ -32,22 +34,19 @@ def without_outliers(problem: Problem, standard: Standard, optimum: float) -> Pr
     leaves = np.where((forest.right < 0) & (weight != 0), weight * forest.value, np.nan)
     is_sloped = np.repeat(np.logical_or.reduceat(rows.slope[0] != 0, starts[:-1]), np.diff(starts))
     offsets = np.where(problem.allowed & ~is_sloped, rows.offset[0], np.nan)
-    new_leaves, leaves_saved = _draw_in(leaves, forest.root, *limits)
-    new_offsets, offsets_saved = _draw_in(offsets, starts, *limits)
-    if leaves_saved + offsets_saved < 0.99 * standard.scale:
+    leaf_ends, offset_ends = _ends(leaves, forest.root, side), _ends(offsets, starts, side)
+    away = np.abs(np.append(leaves - leaf_ends, offsets - offset_ends))
+    blocks = np.append(forest.root[:-1], len(leaves) + starts[:-1])
+    saved = np.fmax(np.fmax.reduceat(away, blocks) - reach, 0.0).sum()
+    if saved < 0.99 * standard.scale or not ((away > 0) & (away < reach / 2)).any():
         return None
     value, offset = forest.value.copy(), rows.offset.copy()
-    np.divide(new_leaves, weight, out=value, where=np.abs(new_leaves - leaves) > 0)
-    np.copyto(offset[0], new_offsets, where=~np.isnan(offsets))
+    far_leaf, far_offset = np.split(away > reach, [len(leaves)])
+    value[far_leaf] = (leaf_ends[far_leaf] - side * reach) / weight[far_leaf]
+    offset[0, far_offset] = offset_ends[far_offset] - side * reach
     return problem._replace(forest=forest._replace(value=value), rows=rows._replace(offset=offset))
 
 
-def _draw_in(
-    values: np.ndarray, starts: np.ndarray, below_top: float, above_bottom: float
-) -> tuple[np.ndarray, float]:
-    """Clip each block of values, NaN aside, from one end; return how much range that saves."""
-    top, bottom = np.fmax.reduceat(values, starts[:-1]), np.fmin.reduceat(values, starts[:-1])
-    saved = float(np.fmax(top - bottom - min(below_top, above_bottom), 0.0).sum())
-    if below_top < above_bottom:
-        return np.maximum(values, np.repeat(top - below_top, np.diff(starts))), saved
-    return np.minimum(values, np.repeat(bottom + above_bottom, np.diff(starts))), saved
+def _ends(values: np.ndarray, starts: np.ndarray, side: float) -> np.ndarray:
+    """For each value, the highest of its block, or with `side` -1 the lowest; NaN aside."""
+    return np.repeat(side * np.fmax.reduceat(side * values, starts[:-1]), np.diff(starts))

@@ -1,0 +1,4 @@
+import os
+
+# Test workers already fill the cores, and OpenMP threads that wait on each other make fits crawl.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
