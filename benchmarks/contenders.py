@@ -95,8 +95,9 @@ def _veritas(task: Task, limit: float) -> Answer:
     value, misread = math.nan, False
     if search.num_solutions():
         solution = search.get_solution(0)
-        value = solution.output / divisor
-        misread = not math.isclose(value, _predict_inside(model, solution.box()), rel_tol=1e-4)
+        # Its own sum can differ from the model's in the fifth digit, so the model's counts.
+        value = _predict_inside(model, solution.box())
+        misread = not math.isclose(value, solution.output / divisor, rel_tol=1e-4)
     if misread:
         note = "Veritas misreads it: the model does not predict its value at its answer"
     elif reason == veritas.StopReason.OUT_OF_MEMORY:

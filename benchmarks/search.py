@@ -105,7 +105,7 @@ def plot(lines: Sequence[Line], path: Path) -> None:
     for row, line in enumerate(lines):
         pair = {name: line.timings[name] for name in ("treeopt", line.best_peer)}
         axes.plot([timing.seconds for timing in pair.values()], [row, row], color="0.75")
-        for name, timing in pair.items():
+        for name, timing in reversed(pair.items()):
             marker, colour = styles[name]
             axes.plot(
                 timing.seconds, row, marker, color=colour, mfc=colour if timing.proved else "w"

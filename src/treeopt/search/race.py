@@ -71,10 +71,11 @@ class Race:
         fits = 0 < len(node.entries) <= _MOST_ENTRIES and len(node.slot_origin) <= _MOST_SLOTS
         if fits and len(standard.magnitude) <= _MOST_ROWS and not standard.logits:
             self._entrant = node, first.alive | second.alive, first.bound
-            # Cuts converge slowly where many trees share an axis, and through bridges.
+            # Cuts converge slowly where many trees share an axis, through bridges, and with
+            # side rows.
             per_entry = min(node.crowding**2 / 1000, 10.0)
             root_work = 1000 + per_entry * len(node.entries) + 30 * len(self._space.axes.bridges)
-            self._head_start = self.sweeps.work + root_work
+            self._head_start = self.sweeps.work + root_work + (0 if standard.is_bare else 20_000)
 
     def _start_cuts(self, node: Node, alive: np.ndarray, bound: float) -> None:
         self._entrant, root = None, shrink(node, alive, self._space.pinned)
