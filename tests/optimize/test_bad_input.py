@@ -1,5 +1,7 @@
 """Each mistake gets a message that names its cause, before any solving."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -127,3 +129,17 @@ def test_too_many_rows_are_refused_before_they_take_memory():
     limits = [f("water") + k * f("age") <= 99 for k in range(2000)]
     with pytest.raises(treeopt.InputError, match="too many"):
         treeopt.optimize(MODEL, data=DATA, bounds=ladder, constraints=limits)
+
+
+def test_too_many_nodes_are_refused_before_they_take_memory():
+    nodes = np.arange(2**18 - 1)
+    left = np.where(nodes < len(nodes) // 2, 2 * nodes + 1, -1)
+    tree = {"left": left, "right": left + (left > 0), "feature": nodes % 2}
+    model = treeopt.Ensemble.from_arrays([tree | {"threshold": nodes, "value": nodes}], ["a", "b"])
+    scenarios = sum(treeopt.prediction(model, fixed={"b": b}) for b in range(200))
+    tracemalloc.start()
+    with pytest.raises(treeopt.InputError, match="at most 50,000,000"):
+        treeopt.optimize(scenarios)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 500e6

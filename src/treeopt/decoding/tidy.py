@@ -124,37 +124,33 @@ class _Mover:
         fits = (slack >= 0).all(axis=0)
         short = np.flatnonzero(_is_short(x))
         for partners, order in () if fits[short].any() else ((later, short), (others, short[::-1])):
-            for index in order if len(partners) else ():
-                if self._shift_one(partners, slack[:, index]):
-                    self.cell[feature], self.x[feature] = cell[index], x[index]
-                    return
+            column = self._shift_one(partners, slack[:, order]) if len(partners) else None
+            if column is not None:
+                self.cell[feature], self.x[feature] = cell[order[column]], x[order[column]]
+                return
         if fits.any():
             index = fits.argmax()
             self.cell[feature], self.x[feature] = cell[index], x[index]
             self.slack = slack[:, index]
 
-    def _shift_one(self, partners: np.ndarray, slack: np.ndarray) -> bool:
-        """Restore every row by moving one of the partners within its cell."""
-        cell, x, cells = self.cell[partners], self.x[partners], self.box.cells
-        slope = self.slope[:, cell]
+    def _shift_one(self, partners: np.ndarray, slacks: np.ndarray) -> int | None:
+        """Move one partner within its cell, to restore the first column of `slacks` that it can."""
+        cell, x = self.cell[partners], self.x[partners]
+        low, high = self.box.cells.low[cell], self.box.cells.high[cell]
+        slope, slack = self.slope[:, None, cell], slacks[:, :, None]  # by row, column and partner
         with np.errstate(all="ignore"):
-            needed = -slack[:, None] / slope
-            least = np.where(slope > 0, needed, -np.inf).max(axis=0)
-            most = np.where(slope < 0, needed, np.inf).min(axis=0)
-            least, most = (
-                np.maximum(least, cells.low[cell] - x),
-                np.minimum(most, cells.high[cell] - x),
-            )
+            needed = -slack / slope
+            least = np.maximum(np.where(slope > 0, needed, -np.inf).max(axis=0), low - x)
+            most = np.minimum(np.where(slope < 0, needed, np.inf).min(axis=0), high - x)
             shift = np.where(np.isfinite(least + most), (least + most) / 2, np.clip(0, least, most))
-            moved = np.clip(
-                _typed(x + shift, self.kinds, partners), cells.low[cell], cells.high[cell]
-            )
-            after = slack[:, None] + slope * (moved - x)
+            moved = np.clip(_typed(x + shift, self.kinds, partners), low, high)
+            after = slack + slope * (moved - x)
         fits = (after >= 0).all(axis=0)
-        if fits.any():
-            index = fits.argmax()
-            self.x[partners[index]], self.slack = moved[index], after[:, index]
-        return bool(fits.any())
+        if not fits.any():
+            return None
+        column, index = divmod(int(fits.argmax()), len(partners))
+        self.x[partners[index]], self.slack = moved[column, index], after[:, column, index]
+        return column
 
     def _candidates(self, feature: int, preferred: Points) -> Points:
         """The preferred value, then the present one rounded to ever more digits."""

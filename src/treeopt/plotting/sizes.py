@@ -16,6 +16,7 @@ _STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
 def plot_sizes(study: "SizeStudy", ax: "Axes | None", tolerance: float) -> "Axes":
     """A colour for each model and a line style for each solver; a line runs through the sizes."""
     from matplotlib.lines import Line2D
+    from matplotlib.ticker import LogLocator
 
     chosen = study.smallest(tolerance)
     ax = axes(ax, 8.5, 4.8)
@@ -55,4 +56,5 @@ def plot_sizes(study: "SizeStudy", ax: "Axes | None", tolerance: float) -> "Axes
         fontsize="small",
     )
     ax.set(xscale="log", xlabel="seconds to optimize", ylabel="test score")
+    ax.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
     return ax
