@@ -26,7 +26,9 @@ def simulate_sales(days: int = 5000) -> tuple[pd.DataFrame, np.ndarray]:
 
 def main() -> None:
     offers, sold = simulate_sales()
-    model = HistGradientBoostingRegressor(loss="poisson", monotonic_cst={"price": -1})
+    model = HistGradientBoostingRegressor(
+        loss="poisson", monotonic_cst={"price": -1}, categorical_features="from_dtype"
+    )
     demand = treeopt.prediction(model.fit(offers, sold))
     profit = (feature("price") - UNIT_COST) * demand
 
