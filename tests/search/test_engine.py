@@ -133,7 +133,12 @@ def test_an_outlier_does_not_hide_the_differences_between_other_leaves(seed, out
 
     result = treeopt.optimize(model, data=grid, constraints=[limit])
 
-    assert result.value == pytest.approx(model.predict(grid[allowed]).max(), rel=1e-10)
+    predictions = model.predict(grid[allowed])
+    assert result.value == pytest.approx(predictions.max(), rel=1e-10)
+    if outlier < 0:
+        also = treeopt.prediction(model) >= np.median(predictions)
+        result = treeopt.optimize(model, data=grid, constraints=[limit, also])
+        assert result.value == pytest.approx(predictions.max(), rel=1e-10)
 
 
 def test_nor_does_a_huge_penalty():

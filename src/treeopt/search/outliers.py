@@ -6,7 +6,7 @@ would hide the differences between all the others.
 
 import numpy as np
 
-from treeopt.problem.structure import Problem
+from treeopt.problem.structure import Forest, Problem, Rows
 from treeopt.search.standard import Standard
 
 _ACCURACY = 1e-9  # of a solve, as a share of the range; a safe overestimate
@@ -26,11 +26,8 @@ def without_outliers(problem: Problem, standard: Standard, optimum: float) -> Pr
     # drawn in to twice that distance.
     reach = 2 * standard.scale * (abs(min(below_top, above_bottom)) + _ACCURACY)
     side = 1.0 if below_top < above_bottom else -1.0
-    forest, rows, starts = problem.forest, problem.rows, problem.cells.start
-    weight = np.where(rows.weights[1:].any(axis=0), 0.0, rows.weights[0])
-    for softmax in rows.softmax:
-        weight[softmax.classes] = 0.0
-    weight = np.repeat(weight[forest.score], np.diff(forest.root))
+    (forest, rows), starts = _with_own_trees(problem.forest, problem.rows), problem.cells.start
+    weight = np.repeat(rows.weights[0, forest.score], np.diff(forest.root))
     leaves = np.where((forest.right < 0) & (weight != 0), weight * forest.value, np.nan)
     is_sloped = np.repeat(np.logical_or.reduceat(rows.slope[0] != 0, starts[:-1]), np.diff(starts))
     offsets = np.where(problem.allowed & ~is_sloped, rows.offset[0], np.nan)
@@ -45,6 +42,19 @@ def without_outliers(problem: Problem, standard: Standard, optimum: float) -> Pr
     value[far_leaf] = (leaf_ends[far_leaf] - side * reach) / weight[far_leaf]
     offset[0, far_offset] = offset_ends[far_offset] - side * reach
     return problem._replace(forest=forest._replace(value=value), rows=rows._replace(offset=offset))
+
+
+def _with_own_trees(forest: Forest, rows: Rows) -> tuple[Forest, Rows]:
+    """Move the objective to a copy of the trees, so that the constraints' stay as they are."""
+    n_nodes, n_scores = len(forest.right), len(forest.base)
+    copy = forest._replace(
+        root=forest.root[1:] + n_nodes,
+        right=np.where(forest.right < 0, forest.right, forest.right + n_nodes),
+        score=forest.score + n_scores,
+    )
+    weights = np.hstack([rows.weights, np.zeros_like(rows.weights)])
+    weights[0] = np.roll(weights[0], n_scores)
+    return Forest(*map(np.append, forest, copy)), rows._replace(weights=weights)
 
 
 def _ends(values: np.ndarray, starts: np.ndarray, side: float) -> np.ndarray:
