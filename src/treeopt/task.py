@@ -31,6 +31,7 @@ TOLERANCE = 1e-10  # relative to the largest number in a constraint
 
 _LAST_DIGITS = 1e-14  # the same, for a limit on one prediction
 _MAX_SOLVES = 80
+_MAX_MARGIN = 1e-3  # of the numbers that a row adds up at a point; no model rounds by as much
 
 
 class Answer(NamedTuple):
@@ -266,7 +267,16 @@ def _tightened(
 ) -> Problem:
     """Move each broken row to exclude the point, by a margin that grows each time, in place."""
     constant, values = problem.rows.constant.copy(), evaluate(problem, point)
+    forest, rows = problem.forest, problem.rows
+    unsigned = forest._replace(value=np.abs(forest.value), base=np.abs(forest.base))
+    sizes = np.abs(rows.weights) @ scores_at(problem._replace(forest=unsigned), point.cell[None])[0]
     for row, shortfall in shortfalls.items():
+        if sizes[row] and margins[row] > _MAX_MARGIN * (sizes[row] + abs(constant[row])):
+            raise SolverError(
+                "A limit on a prediction cannot be met accurately, because some of the model's "
+                "leaves are many orders of magnitude larger than the rest. Rule those out with "
+                "`bounds`, or refit the model without its outlying targets."
+            )
         least = TOLERANCE * (max(abs(constant[row]), abs(values[row] - constant[row])) or 1.0)
         # The first correction of a sum only cancels the rounding, so the same leaves stay open.
         margin = max(margins[row], least) if margins[row] or not shortfall else -least / 100
