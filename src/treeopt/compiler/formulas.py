@@ -16,7 +16,7 @@ from treeopt.compiler.tolerance import Tolerances
 from treeopt.compiler.values import by_index
 from treeopt.errors import InputError
 from treeopt.expressions.algebra import Comparison, Constraint, Decision, Expression, Near
-from treeopt.expressions.terms import Deviation, Member, Nearness, Prediction, Product, Term
+from treeopt.expressions.terms import Deviation, Member, Nearness, Prediction, Product, Term, Total
 from treeopt.model.ensemble import Output
 
 
@@ -236,6 +236,11 @@ class Resolver:
         if isinstance(term, Prediction):
             source = self.source(term.model, term.fixed)
             return ModelOutput(source, source.fitted.ensemble.output_index(term.output))
+        if isinstance(term, Total):
+            raise InputError(
+                "total() is a sum over many rows, so it belongs in the `constraints` of "
+                "treeopt.allocate(objective, rows). For one input, leave total() out."
+            )
         if isinstance(term, Deviation):
             return distance_term(space, term)
         index = space.index(term.name)

@@ -18,7 +18,7 @@ from treeopt.expressions.algebra import (
     Near,
     as_operand,
 )
-from treeopt.expressions.terms import Deviation, Nearness, Prediction
+from treeopt.expressions.terms import Deviation, Nearness, Prediction, Total
 
 
 def feature(name: Hashable) -> FeatureExpression:
@@ -103,6 +103,11 @@ def changes(
     The parameters are those of `distance`.
     """
     return _deviation(row, weights, features, counts=True)
+
+
+def total(expression: Any) -> Expression:
+    """The sum of an expression, or of a model's prediction, over all rows of `allocate`."""
+    return Expression([(Total(as_expression(expression)), 1.0)])
 
 
 def near(data: Any, strictness: float = 0.5) -> Constraint:

@@ -87,7 +87,14 @@ class Nearness:
     fits: dict[Any, Any] = field(default_factory=dict)  # by the features that it was fitted for
 
 
-Term = Input | Member | Prediction | Deviation | Product
+@dataclass(frozen=True, slots=True, eq=False)
+class Total:
+    """The sum of an expression over the rows that `allocate` plans for."""
+
+    expression: Any
+
+
+Term = Input | Member | Prediction | Deviation | Product | Total
 
 
 def describe(term: Term, models: ModelNames) -> str:
@@ -95,6 +102,8 @@ def describe(term: Term, models: ModelNames) -> str:
         return f"{term.factor} * {describe(term.prediction, models)}"
     if isinstance(term, Prediction):
         return term.name or f"prediction({term.arguments(models)})"
+    if isinstance(term, Total):
+        return f"total({term.expression.describe(models)})"
     return str(term)
 
 
