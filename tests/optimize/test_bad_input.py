@@ -143,3 +143,20 @@ def test_too_many_nodes_are_refused_before_they_take_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 500e6
+
+
+@pytest.mark.parametrize("measure", [treeopt.distance, treeopt.changes])
+def test_a_distance_is_not_maximised_unless_that_is_asked_for(measure):
+    far, rows = measure({"water": 1.0}), DATA[["age"]]
+    for call in (
+        lambda: treeopt.optimize(far, data=DATA),
+        lambda: treeopt.optimize(2 * far + f("age"), data=DATA),
+        lambda: treeopt.optimize_many(far, rows, data=DATA),
+        lambda: treeopt.alternatives(far, data=DATA),
+        lambda: treeopt.profile(far, "age", data=DATA),
+        lambda: treeopt.formulate(far, data=DATA),
+    ):
+        with pytest.raises(treeopt.InputError, match='Pass "min" for the nearest'):
+            call()
+    assert treeopt.optimize(far, "max", data=DATA).value > 0.8
+    assert treeopt.optimize(-far, data=DATA).x["water"] == 1.0

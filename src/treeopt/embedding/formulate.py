@@ -26,7 +26,7 @@ from treeopt.solve.task import Task, read_statement
 
 def formulate(
     objective: Any,
-    sense: str = "max",
+    sense: str | None = None,
     *,
     data: Any = None,
     bounds: Mapping[Any, Any] | None = None,

@@ -39,7 +39,7 @@ class Alternatives(list[Result]):
 
 def alternatives(
     objective: Any,
-    sense: str = "max",
+    sense: str | None = None,
     *,
     k: int = 5,
     min_distance: float | Mapping[Any, float] | None = None,
@@ -60,7 +60,8 @@ def alternatives(
     Parameters
     ----------
     objective : fitted model, Ensemble or expression
-    sense : {"max", "min"}, default="max"
+    sense : {"max", "min"}, optional
+        By default "max", but a distance needs it spelled out.
     k : int, default=5
         The most answers to return. There are fewer if no other input differs enough.
     min_distance : float or dict, optional
@@ -107,6 +108,6 @@ def alternatives(
                 break
             prepared = PreparedTask(others.task(), series.solver)
     # A solve that stops at a gap can be beaten by a later one.
-    found.sort(key=lambda result: result.value, reverse=sense == "max")
+    found.sort(key=lambda result: result.value, reverse=sense != "min")
     found.status = series.status
     return series.finish(found)

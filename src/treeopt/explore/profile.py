@@ -91,7 +91,7 @@ class Profile:
 
 
 def profile(
-    objective: Any, feature: Hashable, sense: str = "max", **options: Unpack[Options]
+    objective: Any, feature: Hashable, sense: str | None = None, **options: Unpack[Options]
 ) -> Profile:
     """Find the best value that can be reached at each value of one feature.
 
@@ -103,7 +103,8 @@ def profile(
     feature : str or int
         It runs over all that `data` and `bounds` allow. To profile only some values, list them
         in `bounds`.
-    sense : {"max", "min"}, default="max"
+    sense : {"max", "min"}, optional
+        By default "max", but a distance needs it spelled out.
     **options
         Those of `optimize`. At the time limit, each cell has a bound, and the best value
         found unless there are too many cells to check in time.

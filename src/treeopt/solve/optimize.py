@@ -17,7 +17,7 @@ from treeopt.solve.trials import Trials
 
 def optimize(
     objective: Any,
-    sense: str = "max",
+    sense: str | None = None,
     *,
     data: Any = None,
     bounds: Mapping[Any, Any] | None = None,
@@ -41,7 +41,8 @@ def optimize(
     ----------
     objective : fitted model, Ensemble or expression
         For a classifier, the objective is the probability of the class `output`.
-    sense : {"max", "min"}, default="max"
+    sense : {"max", "min"}, optional
+        By default "max", but a distance needs it spelled out.
     data : table, optional
         Training rows. They give each feature its default bounds and labels, and an integer, bool
         or float32 column allows only values of that type. Other columns are ignored.

@@ -15,6 +15,8 @@ from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run
 from treeopt.errors import InputError
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.terms import Deviation, Input, Member
 from treeopt.mip.solver import MipSolver
 from treeopt.mip.wide_integers import relaxed
 from treeopt.problem.cells import has_slope
@@ -77,6 +79,22 @@ def _as_step(step: Any, name: str) -> float:
     if as_limit(step, name) == math.inf:
         raise InputError(f"`{name}` must be finite.")
     return float(str(step) if isinstance(step, np.floating) else step)  # float32(0.1) means 0.1
+
+
+def read_sense(sense: str | None, objective: Expression) -> str:
+    """The user's `sense`. The default, "max", is refused where it would seek the farthest input."""
+    if sense is not None:
+        sense_sign(sense)
+        return sense
+    terms = objective.terms
+    if all(isinstance(term, Deviation | Input | Member) for term in terms) and any(
+        isinstance(term, Deviation) and factor > 0 for term, factor in terms.items()
+    ):
+        raise InputError(
+            f'The objective {objective} needs a `sense`. Pass "min" for the nearest input, or '
+            '"max" if you do want the farthest.'
+        )
+    return "max"
 
 
 def sense_sign(sense: str) -> float:

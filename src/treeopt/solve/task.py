@@ -22,7 +22,7 @@ from treeopt.problem.bounds import close_ends
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.adversary import Adversaries, WorstCase
 from treeopt.solve.objectives import Objective, as_objective
-from treeopt.solve.options import read_steps, sense_sign
+from treeopt.solve.options import read_sense, read_steps, sense_sign
 from treeopt.solve.units import InputUnits
 
 
@@ -148,7 +148,7 @@ class Statement(NamedTuple):
 
 def read_statement(
     objective: Any,
-    sense: str = "max",
+    sense: str | None = None,
     *,
     data: Any = None,
     bounds: Any = None,
@@ -166,8 +166,8 @@ def read_statement(
 
     `held` has values that the caller will fix later, whose features are known as if `fixed`.
     """
-    sense_sign(sense)
     expression, constraints = as_expression(objective, output), as_constraints(constraints)
+    sense = read_sense(sense, expression)
     bounds, fixed = as_mapping(bounds, "bounds"), as_mapping(fixed, "fixed")
     limits = Limits(bounds, fixed, as_names(integer), as_names(allow_missing), *read_steps(step))
     if hasattr(tolerance, "items"):

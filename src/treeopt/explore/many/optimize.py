@@ -30,7 +30,7 @@ _CHUNKS_PER_JOB = 4
 def optimize_many(
     objective: Any,
     contexts: Any,
-    sense: str = "max",
+    sense: str | None = None,
     *,
     columns: Sequence[Hashable] | None = None,
     n_jobs: int | None = None,
@@ -46,7 +46,8 @@ def optimize_many(
     contexts : table
         Each row acts as `fixed`, so NaN fixes a feature as missing. Columns that the problem does
         not use are ignored.
-    sense : {"max", "min"}, default="max"
+    sense : {"max", "min"}, optional
+        By default "max", but a distance needs it spelled out.
     columns : list, optional
         The feature that each column holds, for a table without names.
     n_jobs : int, optional
