@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from treeopt.core.arguments import as_limit, as_names
-from treeopt.core.run import Status
+from treeopt.core.run import Run, Status
 from treeopt.explore.frames import answer_frame, input_labels
 from treeopt.explore.many.contexts import Contexts
 from treeopt.explore.many.parallel import Broadcast, Method, solve_chunks
@@ -97,15 +97,9 @@ def optimize_many(
         if task.problem is None:
             table.status[:] = CODES[Status.INFEASIBLE]
         else:
-            n_jobs = joblib.effective_n_jobs(n_jobs)
-            is_crowded = n_jobs > 1 and options.get("threads") is None
-            run = replace(series.run, threads=1) if is_crowded else series.run
+            n_jobs, run = share_cores(series.run, n_jobs, options.get("threads"))
             worker = Worker(series.prepare(task), read.held, run, each)
-            scheduler = _Scheduler(series, read, Broadcast(worker), table, n_jobs)
-            # Easy rows go first, so that under a time limit no hard row keeps them waiting.
-            if each > 0:
-                scheduler.solve(Worker.solve_in_batches, min(_BATCH_CHUNK, worker.batches.largest))
-            scheduler.solve(Worker.solve_singly, _SINGLE_CHUNK)
+            solve_rows(series, read, worker, table, n_jobs, in_batches=each > 0)
     if table is not None:
         stop = Status.INTERRUPTED if series.status == Status.INTERRUPTED else Status.TIME_LIMIT
         table.close(stop, task.objective.sign)
@@ -114,6 +108,28 @@ def optimize_many(
         if isinstance(contexts, pd.DataFrame):
             frame.index = contexts.index
     return series.finish(frame)
+
+
+def share_cores(run: Run, n_jobs: int | None, threads: int | None) -> tuple[int, Run]:
+    """The number of workers, and the run for each, given the user's `n_jobs` and `threads`."""
+    count = joblib.effective_n_jobs(n_jobs)
+    return count, replace(run, threads=1) if count > 1 and threads is None else run
+
+
+def solve_rows(
+    series: Series,
+    contexts: Contexts,
+    worker: Worker,
+    table: AnswerTable,
+    n_jobs: int,
+    in_batches: bool = True,
+) -> None:
+    """Enter the answers of a table's pending rows, until the series is stopped."""
+    scheduler = _Scheduler(series, contexts, Broadcast(worker), table, n_jobs)
+    # Easy rows go first, so that under a time limit no hard row keeps them waiting.
+    if in_batches:
+        scheduler.solve(Worker.solve_in_batches, min(_BATCH_CHUNK, worker.batches.largest))
+    scheduler.solve(Worker.solve_singly, _SINGLE_CHUNK)
 
 
 class _Scheduler(NamedTuple):
@@ -130,9 +146,8 @@ class _Scheduler(NamedTuple):
         pending = np.flatnonzero(table.status == PENDING)
         if not len(pending) or series.is_stopped:
             return
-        if self.n_jobs > 1:
-            chunk_size = min(chunk_size, math.ceil(len(pending) / self.n_jobs / _CHUNKS_PER_JOB))
-        chunks, done = self._chunks(pending, chunk_size), count - len(pending)
+        chunks = cut_chunks(series, self.contexts, pending, chunk_size, self.n_jobs)
+        done = count - len(pending)
         with closing(solve_chunks(self.broadcast, method, chunks, self.n_jobs)) as arrivals:
             for rows, part in arrivals:
                 table.put(rows, part)
@@ -141,9 +156,15 @@ class _Scheduler(NamedTuple):
                 done += np.count_nonzero(part.status != PENDING)
                 series.show(done / count, f"{done:,} of {count:,} contexts")
 
-    def _chunks(self, pending: np.ndarray, size: int) -> Iterator[Chunk]:
-        for start in range(0, len(pending), size):
-            if self.series.is_stopped:
-                return
-            rows, seconds = pending[start : start + size], self.series.run.clock.remaining
-            yield Chunk(rows, self.contexts.encoded(rows), time.time() + seconds)
+
+def cut_chunks(
+    series: Series, contexts: Contexts, rows: np.ndarray, size: int, n_jobs: int
+) -> Iterator[Chunk]:
+    """The rows in chunks of at most `size`, until the series is stopped."""
+    if n_jobs > 1:
+        size = min(size, math.ceil(len(rows) / n_jobs / _CHUNKS_PER_JOB))
+    for start in range(0, len(rows), size):
+        if series.is_stopped:
+            return
+        own, seconds = rows[start : start + size], series.run.clock.remaining
+        yield Chunk(own, contexts.encoded(own), time.time() + seconds)

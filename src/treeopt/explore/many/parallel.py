@@ -9,10 +9,9 @@ from typing import Any
 import joblib
 import numpy as np
 
-from treeopt.explore.many.worker import Chunk, Worker
-from treeopt.explore.table import AnswerTable
+from treeopt.explore.many.worker import Chunk
 
-Method = Callable[[Worker, Chunk], AnswerTable]
+Method = Callable[[Any, Chunk], Any]  # of a worker; it returns the chunk's answers
 
 
 class Broadcast:
@@ -22,7 +21,7 @@ class Broadcast:
     makes this object large enough for dask to scatter it, rather than send it with each chunk.
     """
 
-    def __init__(self, worker: Worker, token: str = "", packed: np.ndarray | None = None) -> None:
+    def __init__(self, worker: Any, token: str = "", packed: np.ndarray | None = None) -> None:
         self.worker, self._token, self._packed = worker, token or uuid.uuid4().hex, packed
 
     def pack(self) -> int:
@@ -42,7 +41,7 @@ class Broadcast:
 
 def solve_chunks(
     broadcast: Broadcast, method: Method, chunks: Iterable[Chunk], n_jobs: int
-) -> Generator[tuple[np.ndarray, AnswerTable], None, None]:
+) -> Generator[tuple[np.ndarray, Any], None, None]:
     """Yield each chunk's rows with their answers, as soon as the backend hands them over."""
     is_streaming = n_jobs == 1 or joblib.parallel.get_active_backend()[0].supports_return_generator
     parallel = joblib.Parallel(
@@ -58,11 +57,11 @@ def solve_chunks(
         yield from parallel(joblib.delayed(_solve)(broadcast, method, chunk) for chunk in chunks)
 
 
-def _solve(broadcast: Broadcast, method: Method, chunk: Chunk) -> tuple[np.ndarray, AnswerTable]:
+def _solve(broadcast: Broadcast, method: Method, chunk: Chunk) -> tuple[np.ndarray, Any]:
     return chunk.rows, method(broadcast.worker, chunk)
 
 
-_LATEST: dict[str, Worker] = {}  # the worker that this process unpickled last, by its token
+_LATEST: dict[str, Any] = {}  # the worker that this process unpickled last, by its token
 
 
 def _unpack(token: str, packed: np.ndarray) -> Broadcast:
