@@ -124,7 +124,7 @@ def _input_limit(layout: Layout, formula: Formula) -> RowLimit:
     Without this, a solver would try every split of an odd total into even prices before it gave up.
     """
     constant, for_float32 = formula.constant, _float32_rounding(layout, formula)
-    held, divisor = _lattice(layout, formula)
+    held, divisor = lattice(layout, formula)
     if not divisor:
         return RowLimit(constant, for_float32)
     total, spare = constant + held, 16 * SUM_ROUNDING * (abs(constant) + abs(held))
@@ -134,7 +134,7 @@ def _input_limit(layout: Layout, formula: Formula) -> RowLimit:
     return RowLimit(rounded - held) if rounded < total else RowLimit(constant, rounded - total)
 
 
-def _lattice(layout: Layout, formula: Formula) -> tuple[float, float]:
+def lattice(layout: Layout, formula: Formula) -> tuple[float, float]:
     """What the fixed parts add up to, and a divisor of the sum of the rest; 0 if there is none."""
     cells, steps = layout.cells, layout.kinds.steps.size
     held, increments = 0.0, set()
