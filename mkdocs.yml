@@ -8,8 +8,10 @@ nav:
   - Exploring: exploring.md
   - Supported models: models.md
   - Solvers: solvers.md
+  - Embedding: embedding.md
   - Optimal trees: optimal-trees.md
   - Performance: performance.md
+  - Timings of Mišić's model: benchmarks/formulation.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

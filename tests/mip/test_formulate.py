@@ -1,4 +1,6 @@
+import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from file_readers import READERS
 from mip_models import GRID, LIBRARIES, grid_model
@@ -103,6 +105,77 @@ def test_bad_solutions_and_paths_are_named(tmp_path):
             formulation.decode(solution)
     with pytest.raises(treeopt.InputError, match=r"\.mps or \.lp"):
         formulation.write(tmp_path / "model.txt")
+
+
+def in_cvxpy(formulation):
+    """The columns as a variable, and their constraints."""
+    z = cp.Variable(len(formulation.names), bounds=[formulation.low, formulation.high])
+    whole = cp.Variable(formulation.integer.sum(), integer=True)
+    rows = cp.Variable(len(formulation.row_low), bounds=[formulation.row_low, formulation.row_high])
+    return z, [formulation.matrix @ z == rows, z[formulation.integer] == whole]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("sense", ["max", "min"])
+def test_inputs_link_the_variables_of_another_tool(library, sense):
+    model = grid_model(library)
+    formulation = treeopt.formulate(model, sense, data=GRID, allow_missing=["gappy"])
+    z, rules = in_cvxpy(formulation)
+    x = {"größe": cp.Variable(), "count": cp.Variable(integer=True), "gappy": cp.Variable()}
+    for name, variable in x.items():
+        low, high = formulation.inputs[name].ends()
+        rules += [low @ z <= variable, variable <= high @ z]
+    kinds = {label: formulation.inputs["kind"].indicator(label) @ z for label in "abéd"}
+    is_missing = formulation.inputs["gappy"].indicator(None) @ z
+    rules += [x["count"] + 2 * kinds["é"] + is_missing <= 2, x["größe"] >= 1.5, kinds["a"] == 0]
+    # The small term presses the inputs against their thresholds.
+    gain = (1 if sense == "max" else -1) * formulation.objective @ z + 1e-4 * sum(x.values())
+
+    cp.Problem(cp.Maximize(gain), rules).solve(cp.HIGHS)
+
+    used = GRID["count"] + 2 * (GRID["kind"] == "é") + GRID["gappy"].isna()
+    allowed = GRID[(used <= 2) & (GRID["größe"] >= 1.5) & (GRID["kind"] != "a")]
+    best = getattr(model.predict(allowed), sense)()
+    found = {name: float(variable.value) for name, variable in x.items()}
+    found["count"] = round(found["count"])
+    found["gappy"] = np.nan if is_missing.value > 0.5 else found["gappy"]
+    found["kind"] = max(kinds, key=lambda label: kinds[label].value)
+    row = pd.DataFrame([found]).astype(GRID.dtypes)
+    assert model.predict(row)[0] == formulation.decode(z.value).value == best
+
+
+@pytest.mark.parametrize(("offset", "step", "best"), [(0, None, 6.3), (1e5, None, 6.3), (0, 2, 6)])
+def test_a_linked_variable_obeys_the_formulations_own_constraints(offset, step, best):
+    tree = DecisionTreeRegressor().fit(offset + np.array([[0, 0], [8, 0]]), [0, 1])
+    formulation = treeopt.formulate(
+        tree,
+        bounds={0: (offset, offset + 10), 1: (1, 2)},
+        step=step and {0: step},
+        constraints=[feature(0) + feature(1) <= offset + 7.3],
+    )
+    (z, rules), x = in_cvxpy(formulation), cp.Variable()
+    low, high = formulation.inputs[0].ends()
+
+    cp.Problem(cp.Maximize(x), [*rules, low @ z <= x, x <= high @ z]).solve(cp.HIGHS, mip_rel_gap=0)
+
+    assert x.value - offset == pytest.approx(best, abs=1e-5)
+
+
+def test_inputs_that_cannot_be_linked_so_are_named():
+    inputs = treeopt.formulate(grid_model("sklearn"), data=GRID).inputs
+    unbounded = treeopt.formulate(DecisionTreeRegressor().fit([[0], [1]], [0, 1])).inputs[0]
+
+    for link, message in [
+        (inputs["kind"].ends, "'kind' is not a number"),
+        (lambda: inputs["kind"].indicator("zz"), "Unknown label 'zz'"),
+        (lambda: inputs["größe"].indicator(1.5), "by `ends`"),
+        (lambda: inputs["größe"].ends(margin=-1), "at least 0"),
+        (unbounded.ends, "finite bounds"),
+    ]:
+        with pytest.raises(treeopt.InputError, match=message):
+            link()
+    with pytest.warns(UserWarning, match="too narrow.*'größe'"):
+        inputs["größe"].ends(margin=0.6)
 
 
 def test_a_product_is_refused():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from file_readers import READERS
-from host_models import SCIP, Gurobi
+from host_models import HOSTS, SCIP, Gurobi
 from mip_models import BACKENDS
 from scipy.optimize import milp
 from sklearn.ensemble import RandomForestRegressor
@@ -160,7 +160,7 @@ def embedded(w, host, as_expressions=False):
         return treeopt.embed(host.model, w.model, inputs)
 
 
-@pytest.mark.parametrize("make_host", [Gurobi, SCIP])
+@pytest.mark.parametrize("make_host", HOSTS)
 @pytest.mark.parametrize("seed", range(14))
 def test_embed(make_host, seed):
     host, as_expressions = make_host(), seed % 2
@@ -173,7 +173,7 @@ def test_embed(make_host, seed):
     assert w.plain(host.value(part.output)) == w.best()
 
 
-@pytest.mark.parametrize("make_host", [Gurobi, SCIP])
+@pytest.mark.parametrize("make_host", HOSTS)
 @pytest.mark.parametrize("seed", [18, 39, 60, 81])  # targets of 1e-3, with no offset
 def test_embed_with_a_tiny_gain_per_unit_of_input(make_host, seed):
     w, host = world(seed, [6, 7], [0]), make_host()
@@ -184,13 +184,13 @@ def test_embed_with_a_tiny_gain_per_unit_of_input(make_host, seed):
     assert w.plain(part.decode().value) == w.best()
 
 
-@pytest.mark.parametrize("make_host", [Gurobi, SCIP])
+@pytest.mark.parametrize("make_host", HOSTS)
 def test_embed_names_what_its_solver_cannot_resolve(make_host):
     with pytest.raises(treeopt.InputError, match=r"offset \+ unit \* variable"):
         embedded(world(6, [-6], [0]), make_host())
 
 
-@pytest.mark.parametrize("make_host", [Gurobi, SCIP])
+@pytest.mark.parametrize("make_host", HOSTS)
 @pytest.mark.parametrize("unit", [1e-6, 1e-9, 1e-12, 1e-18])
 @pytest.mark.parametrize("shape", [(1,), (2, 1)])
 def test_a_tiny_output_is_refused_as_the_objective_until_it_is_scaled(make_host, unit, shape):
@@ -208,6 +208,25 @@ def test_a_tiny_output_is_refused_as_the_objective_until_it_is_scaled(make_host,
         with pytest.raises(treeopt.SolverError, match="output / 1e-"):
             solved(weight)
     assert {row.value for row in solved(1 / unit)} == {4 * unit}
+
+
+@pytest.mark.parametrize("make_host", HOSTS)
+def test_a_tiny_output_is_refused_in_a_constraint_until_it_is_scaled(make_host):
+    stump = {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [0] * 3, "threshold": [3, 0, 0]}
+    model = treeopt.Ensemble.from_arrays([stump | {"value": [0, 1e-8, 4e-8]}], ["a"])
+
+    def solved(weight):
+        host = make_host()
+        a = host.variable(0, 7)
+        with pytest.warns(UserWarning, match="output / 1e-"):
+            part = treeopt.embed(host.model, model, [a])
+        host.require(weight * part.output >= weight * 2e-8)
+        host.maximise(-a)
+        return part.decode()
+
+    with pytest.raises(treeopt.SolverError, match=r"constraints.*output / 1e-"):
+        solved(1)
+    assert solved(1e8).value == 4e-8
 
 
 def test_embed_names_an_integer_whose_steps_gain_too_little():
@@ -230,7 +249,7 @@ def test_scip_is_not_given_a_variable_whose_coefficients_it_would_drop():
 def test_a_wide_input_can_sit_exactly_on_zero(unit):
     stump = {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [0] * 3, "value": [0, 9, 1]}
     model = treeopt.Ensemble.from_arrays([stump | {"threshold": [1e-35, 0, 0]}], ["a"])
-    for host in (Gurobi(), SCIP()):
+    for host in (make_host() for make_host in HOSTS):
         a, b = unit * host.variable(0, 1e7 / unit), host.variable(0, 1e7)
         host.require(0.3 * a + 0.7 * b == 1e6)
         part = treeopt.embed(host.model, model, [a])

@@ -1,4 +1,4 @@
-"""A fitted model as variables and constraints of the user's own Gurobi or SCIP model."""
+"""A fitted model as variables and constraints of the user's own optimisation model."""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -12,27 +12,35 @@ from treeopt import adapters
 from treeopt.adapters import Fitted
 from treeopt.backends.program import LinearRows, stack
 from treeopt.compiler.domain import decoded
+from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.space import Space
 from treeopt.core.run import Status
-from treeopt.core.tolerances import MIP_TOLERANCE, SUM_ROUNDING
-from treeopt.embedding.hosts import Host, host_of
+from treeopt.core.tolerances import MIP_TOLERANCE
+from treeopt.embedding.hosts import host_of
+from treeopt.embedding.hosts.base import Accuracy, Host
 from treeopt.embedding.inputs import Inputs, Number, read_row, split_rows
 from treeopt.embedding.links import add_copies, link_rows
-from treeopt.embedding.margins import keep_margins
-from treeopt.embedding.scales import Scale, objective_magnitude, output_scale
+from treeopt.embedding.margins import keep_margins, warn_of_exclusions
+from treeopt.embedding.outputs import LEAST_RESOLUTION, Output, check_uses, warn_of_scale
+from treeopt.embedding.scales import objective_magnitude, table_magnitude
 from treeopt.errors import InputError, NoSolutionError, SolverError
 from treeopt.expressions.functions import Expression, prediction
 from treeopt.mip.model import MisicModel, equilibrated
-from treeopt.model.ensemble import Output
+from treeopt.mip.table import TableModel, table_size
+from treeopt.model import ensemble
+from treeopt.model.labels import is_number
 from treeopt.model.ranges import Categories, Interval
 from treeopt.problem.bounds import row_top
 from treeopt.problem.solver import Outcome
-from treeopt.problem.structure import Points
+from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import decode
 from treeopt.solve.result import Result
-from treeopt.solve.task import Statement
+from treeopt.solve.task import Statement, Task
 
-_LEAST_RESOLUTION = 100  # steps that a solver must be able to tell apart in a prediction's range
+_LARGEST_TABLE = 100_000  # entries for one row
+# A table's tighter relaxation pays for more entries the more rows there are. So it is chosen with
+# up to one entry per node of the trees for each row of the batch, and at most this many.
+_ENTRIES_PER_NODE = 3
 
 
 def embed(
@@ -43,6 +51,8 @@ def embed(
     data: Any = None,
     output: Hashable | None = None,
     raw: bool = False,
+    integrality_tolerance: float | None = None,
+    feasibility_tolerance: float | None = None,
 ) -> "Embedding | Embeddings":
     """Add a variable to your own optimisation model that equals a fitted model's prediction.
 
@@ -52,7 +62,7 @@ def embed(
 
     Parameters
     ----------
-    solver_model : gurobipy.Model or pyscipopt.Model
+    solver_model : gurobipy.Model, pyscipopt.Model, highspy.Highs, or Pyomo model or block
     model : fitted model or Ensemble
     inputs : dict, or several rows
         ``{feature: input}`` for every feature, or a list in column order. An input is a bounded
@@ -64,7 +74,11 @@ def embed(
     output : label or int, optional
         A class label or an output's index.
     raw : bool, default=False
-        Embed the score before the link, such as the log-odds. A model with a link requires it.
+        Embed the score before the link, such as the log-odds. A model with a link requires it,
+        unless so few inputs are free that its predictions fit in a table.
+    integrality_tolerance, feasibility_tolerance : float, optional
+        The tolerances that the margins allow for; they change no setting of the solver. By default
+        they are read from `solver_model`. For Pyomo they are 1e-5 and 1e-6.
 
     Returns
     -------
@@ -77,19 +91,27 @@ def embed(
         if the predictions differ too little to serve as an objective without rescaling.
     """
     host = host_of(solver_model)
+    host.accuracy = _stated(
+        host.accuracy, integrality=integrality_tolerance, feasibility=feasibility_tolerance
+    )
     if isinstance(model, Expression):
         raise InputError("embed takes a fitted model. Write arithmetic on its `output` variable.")
-    fitted, output = _linear_output(adapters.read(model, data), output, raw)
+    fitted = adapters.read(model, data)
+    if raw:
+        fitted, output = _score(fitted, output)
     space = Space([(model, fitted)])
     rows, is_batch = split_rows(inputs, space)
     objective = prediction(model, output)
     # Every row is checked before the first is added, so an error leaves the model as it was.
-    parts = [Embedding(host, space, objective, read_row(row, space, host)) for row in rows]
-    _warn_of_exclusions(parts)
-    _warn_of_scale(parts)
-    exact_bounds = []
+    parts = [Embedding(host, space, objective, read_row(r, space, host), len(rows)) for r in rows]
+    warn_of_exclusions(
+        ((name, span) for part in parts for name, some in part.excluded.items() for span in some),
+        "See `excluded`. To keep them, first tighten the bounds or the solver's tolerances.",
+    )
+    outputs, exact_bounds = [part._output for part in parts], []
+    warn_of_scale(outputs)
     for part in parts:
-        exact_bounds += part._attach()
+        exact_bounds += part._attach(outputs)
     host.hold_exactly(exact_bounds)
     return Embeddings(parts, host) if is_batch else parts[0]
 
@@ -124,6 +146,8 @@ class Embedding:
     output : variable
         The prediction. If it is beyond the solver's tolerances, by its scale or its offset, this
         is a linear expression in a rescaled variable.
+    formulation : {"table", "trees"}
+        A table of all predictions, where few inputs are free, or else Mišić's model.
     margins : dict
         ``{feature: distance}`` that each variable input keeps from the thresholds.
     excluded : dict
@@ -132,7 +156,9 @@ class Embedding:
 
     output: Any
 
-    def __init__(self, host: Host, space: Space, objective: Expression, inputs: Inputs) -> None:
+    def __init__(
+        self, host: Host, space: Space, objective: Expression, inputs: Inputs, rows: int
+    ) -> None:
         self._host, self._inputs = host, inputs
         self._task = Statement(space, inputs.limits, objective, "max", []).task()
         problem, margins, excluded, self._exact_bounds = keep_margins(
@@ -140,19 +166,16 @@ class Embedding:
         )
         self.margins = {space.names[index]: margin for index, margin in margins.items()}
         self.excluded = {space.names[index]: cells for index, cells in excluded.items()}
-        self._model = MisicModel(problem)
+        self._model, self._output = _formulated(self._task, problem, rows)
+        self.formulation = "table" if isinstance(self._model, TableModel) else "trees"
         self._program = self._model.program()
-        self._magnitude = objective_magnitude(self._model, is_maximised=False)
-        self._scale = output_scale(self._magnitude)
 
     def decode(self) -> EmbeddedSolution:
         """After the solve, this row's input and ranges in the best solution."""
-        values = self._host.values(self._columns)
-        if values is None:
-            raise NoSolutionError(
-                "The solver has no solution yet. Solve first, and check its status."
-            )
-        self._check_objective()
+        return _decoded([self])[0]
+
+    def _solution(self, values: np.ndarray) -> EmbeddedSolution:
+        self._check_steps()
         cell, x = self._model.decode(values)
         answer = decode(self._task, Outcome(Status.FEASIBLE, Points(cell, x), 0.0, np.inf))
         ranges = Result(self._task, answer, "external", {}).ranges
@@ -170,19 +193,21 @@ class Embedding:
         """An input's value in the solution, kept within the range that the solver chose for it."""
         assert isinstance(span, Interval)
         variables, coefficients, constant = number.total
-        value = float(constant + self._host.values(variables) @ np.array(coefficients))
+        values = self._host.values(variables)  # Pyomo has none for a variable that is in no row.
+        value = float(constant if values is None else constant + values @ np.array(coefficients))
         value = min(max(round(value) if number.is_integer else value, number.low), number.high)
         within = min(max(value, span.low), span.high) + 0.0
         if within != value:
             warnings.warn(
                 f"The solver's value {value!r} of {name!r} is across a threshold from the range "
                 f"that it chose. Use {within}, as in `x`.",
-                stacklevel=3,
+                stacklevel=5,
             )
         return within
 
-    def _attach(self) -> list[tuple[Any, float]]:
+    def _attach(self, batch: list[Output]) -> list[tuple[Any, float]]:
         """Add the columns and rows. Returns the variables and bounds to be held exactly."""
+        self._batch = batch
         numbers = self._inputs.numbers
         copies = {feature: add_copies(number, self._host) for feature, number in numbers.items()}
         self._add_model(copies)
@@ -195,40 +220,28 @@ class Embedding:
         return held
 
     def _add_model(self, copies: dict[int, list[Any]]) -> None:
-        """Add Mišić's model. The output takes the place of its forms' constant column."""
-        model, program, (shift, unit) = self._model, self._program, self._scale
-        lowest, highest = -row_top(model.problem, 0, -1.0), row_top(model.problem, 0)
-        rounding = SUM_ROUNDING * abs(shift)
-        self._columns = self._host.add_columns(
-            np.append(program.low, (lowest - rounding - shift) / unit),
-            np.append(program.high, (highest + rounding - shift) / unit),
-            np.append(program.integer, False),
-        )
-        self.output = self._columns[-1]
-        if self._scale != Scale():
-            self.output = self._host.scaled(self.output, self._scale)
+        """Add the table or the trees. The output takes the place of their forms' constant."""
+        model, program, (shift, unit) = self._model, self._program, self._output.scale
+        self._columns = self._host.add_columns(program.low, program.high, program.integer)
+        self._output.attach(self._host)
+        self.output = self._output.expression
         gains = sparse.csr_array(np.append(program.objective, -unit)[None])
         level = np.array([shift - program.constant])
         variables, links = link_rows(model, self._inputs, copies)
         width = model.width + len(variables)
         parts = (program.rows, equilibrated(LinearRows(gains, level, level)), links)
-        self._host.add_rows(self._columns + variables, stack([p.widened(width) for p in parts]))
+        columns = [*self._columns, self._output.variable, *variables]
+        self._host.add_rows(columns, stack([part.widened(width) for part in parts]))
 
-    def _check_objective(self) -> None:
-        """Raise if the prediction is in the objective at a scale that the solver cannot see."""
-        coefficient, least_gain = self._host.objective(self._columns[-1])
-        variation = abs(coefficient) * self._magnitude.typical / self._scale.unit
-        if self._scale != Scale() and 0 < variation < _LEAST_RESOLUTION * least_gain:
-            raise SolverError(
-                f"The prediction moves your objective by about {variation:.1g}, and the solver "
-                f"ignores gains of {least_gain:.1g}, so its solution may be far from optimal. "
-                f"Solve with {self._scale.applied_to('output')} in place of `output`."
-            )
-        # Presolving cannot replace an integer by its copy, so the gain per step must be visible.
+    def _check_steps(self) -> None:
+        """Raise if a wide integer's gain per step goes unseen. No copy can stand in for it."""
         for feature, number in self._inputs.numbers.items():
+            if not number.is_integer or len(number.units) == 1:
+                continue
+            [coefficient], _ = self._host.objective([self._output.witness])
+            variation = abs(coefficient) * self._output.reach
             steps = (number.high - number.low) / number.units[0]
-            is_wide = number.is_integer and len(number.units) > 1
-            if is_wide and 0 < _LEAST_RESOLUTION * variation < MIP_TOLERANCE * steps:
+            if 0 < LEAST_RESOLUTION * variation < MIP_TOLERANCE * steps:
                 raise SolverError(
                     f"One step of {self._task.layout.space.names[feature]!r} moves your objective "
                     f"by about {variation / steps:.1g}, which the solver ignores, so its solution "
@@ -241,15 +254,12 @@ class Embeddings(Sequence[Embedding]):
 
     Attributes
     ----------
-    output : gurobipy.MVar or pyscipopt.MatrixVariable
-        The rows' predictions; a vector of expressions if some row's output is one.
+    output : vector
+        The rows' outputs, as the modelling tool's own kind of array; for Pyomo, a NumPy array.
     """
 
     def __init__(self, parts: list[Embedding], host: Host) -> None:
-        self._parts = parts
-        variables, scales = [part._columns[-1] for part in parts], [part._scale for part in parts]
-        is_plain = all(scale == Scale() for scale in scales)
-        self.output = host.vector(variables) if is_plain else host.scaled_vector(variables, scales)
+        self._parts, self.output = parts, host.vector([part.output for part in parts])
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -259,50 +269,57 @@ class Embeddings(Sequence[Embedding]):
 
     def decode(self) -> list[EmbeddedSolution]:
         """After the solve, each row's input and ranges in the best solution."""
-        return [part.decode() for part in self._parts]
+        return _decoded(self._parts) if self._parts else []
 
 
-def _linear_output(fitted: Fitted, output: Hashable | None, raw: bool) -> tuple[Fitted, Hashable]:
-    """The model and output to embed: the ones given, or a model that predicts their score."""
-    ensemble = fitted.ensemble
-    chosen = ensemble.outputs[ensemble.output_index(output)]
+def _decoded(parts: list[Embedding]) -> list[EmbeddedSolution]:
+    """The solutions of some rows that were embedded together."""
+    host, solutions = parts[0]._host, []
+    values = host.values([column for part in parts for column in part._columns])
+    if values is None or host.values([parts[0]._output.variable]) is None:
+        raise NoSolutionError("The solver has no solution yet. Solve first, and check its status.")
+    check_uses(host, parts[0]._batch)
+    for part in parts:
+        own, values = np.split(values, [len(part._columns)])
+        solutions.append(part._solution(own))
+    return solutions
+
+
+def _formulated(task: Task, problem: Problem, rows: int) -> tuple[MisicModel | TableModel, Output]:
+    """The prediction as a table, if that is small or there is a link, or else as Mišić's model."""
+    score = LinkedScore(task.layout, task.objective.formula)
+    size, worthwhile = table_size(problem), min(rows, _ENTRIES_PER_NODE) * len(problem.forest.split)
+    if score.is_linear and size > min(worthwhile, _LARGEST_TABLE):
+        trees = MisicModel(problem)
+        magnitude = objective_magnitude(trees, is_maximised=False)
+        return trees, Output(magnitude, -row_top(problem, 0, -1.0), row_top(problem, 0))
+    if size > _LARGEST_TABLE:
+        raise InputError(
+            "This model's prediction is a nonlinear function of its trees' sum, so it is embedded "
+            f"as a table, and these inputs would give that over {_LARGEST_TABLE:,} entries. Free "
+            "fewer inputs, or pass raw=True to embed the sum, and state your limits on that score."
+        )
+    table = TableModel(problem, lambda scores: score.values(score.level(scores)))
+    magnitude = table_magnitude(table.program(), is_linked=not score.is_linear)
+    return table, Output(magnitude, table.values.min(), table.values.max())
+
+
+def _score(fitted: Fitted, output: Hashable | None) -> tuple[Fitted, Hashable]:
+    """A model and its output that predict the given output's score."""
+    read = fitted.ensemble
+    chosen = read.outputs[read.output_index(output)]
     if chosen.link is None and chosen.softmax is None:
         return fitted, output
-    if not raw:
-        raise InputError(
-            "This model's prediction is a nonlinear function of its trees' sum. Pass raw=True to "
-            "embed that sum, the score, and state your limits on it."
-        )
-    weights = (
-        chosen.weights if chosen.softmax is None else np.eye(len(ensemble.base))[chosen.softmax]
-    )
-    score = replace(ensemble, outputs=(Output(weights),), classes=None, decision=None)
+    weights = chosen.weights if chosen.softmax is None else np.eye(len(read.base))[chosen.softmax]
+    score = replace(read, outputs=(ensemble.Output(weights),), classes=None, decision=None)
     return fitted._replace(ensemble=score, predict=score.predict_encoded), None
 
 
-def _warn_of_exclusions(parts: list[Embedding]) -> None:
-    spans = {
-        (name, span): None
-        for part in parts
-        for name, some in part.excluded.items()
-        for span in some
-    }
-    if spans:
-        name, span = next(iter(spans))
-        warnings.warn(
-            f"{len(spans)} range(s) between close thresholds are too narrow for the solver's "
-            f"tolerances and cannot be chosen, such as {span} for {name!r}; see `excluded`. To "
-            "keep them, first tighten the variables' bounds or the solver's tolerances.",
-            stacklevel=3,
-        )
-
-
-def _warn_of_scale(parts: list[Embedding]) -> None:
-    # `decode` can check the user's objective, but not their constraints.
-    if parts and all(part._scale.unit < _LEAST_RESOLUTION * MIP_TOLERANCE for part in parts):
-        warnings.warn(
-            f"The predictions differ by only about {parts[0]._magnitude.typical:.1g}, which is "
-            f"within a solver's tolerances. Write {parts[0]._scale.applied_to('output')} in your "
-            "objective and constraints.",
-            stacklevel=3,
-        )
+def _stated(accuracy: Accuracy, **tolerances: Any) -> Accuracy:
+    """The accuracy with those tolerances that the user has given."""
+    for name, value in tolerances.items():
+        if value is not None:
+            if not (is_number(value) and 0 < value < 0.5):
+                raise InputError(f"`{name}_tolerance` must be between 0 and 0.5, not {value!r}.")
+            accuracy = accuracy._replace(**{name: float(value)})  # type: ignore[arg-type]
+    return accuracy

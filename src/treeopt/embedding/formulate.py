@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from treeopt.backends.program import LinearRows, Program
 from treeopt.core.clock import Clock
 from treeopt.core.run import Status
 from treeopt.core.tolerances import MIP_LOOSEST_TOLERANCE
+from treeopt.embedding.exported import Input
 from treeopt.embedding.scales import Magnitude, objective_magnitude, objective_scale
 from treeopt.errors import InfeasibleError, InputError
 from treeopt.mip.model import MisicModel
@@ -88,6 +90,8 @@ class Formulation:
     names : list of str
         ``x{i}_{j}`` for the binaries of feature number i, ``y{t}_{l}`` for the leaves,
         ``u{i}_{k}`` for what places feature i within a cell, and ``one``, which is fixed at 1.
+    inputs : dict
+        ``{feature: Input}``, whose `ends` and `indicator` link your own variables to the columns.
     shift, unit : float
         `milp_arguments` and `write` state ``(objective @ z - shift) / unit``, since a solver's
         tolerances would swallow an objective that is tiny, huge or far from 0. For any other they
@@ -116,6 +120,11 @@ class Formulation:
     @property
     def names(self) -> list[str]:
         return [*self._model.column_names(), "one"]
+
+    @cached_property
+    def inputs(self) -> dict[Hashable, Input]:
+        names = self._task.layout.space.names
+        return {name: Input(self._task, self._model, index) for index, name in enumerate(names)}
 
     def milp_arguments(self) -> dict[str, Any]:
         """The arguments with which ``scipy.optimize.milp``, a minimiser, proves the optimum."""

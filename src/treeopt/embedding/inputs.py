@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from treeopt.compiler.domain import Limits
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import by_index
-from treeopt.embedding.hosts import Host, Linear
+from treeopt.embedding.hosts import LIBRARIES
+from treeopt.embedding.hosts.base import Host, Linear
 from treeopt.errors import InputError
 from treeopt.model.ranges import is_missing
 
@@ -51,7 +52,7 @@ def split_rows(inputs: Any, space: Space) -> tuple[list[dict[Any, Any]], bool]:
         known = [name for name in inputs.columns if space.find(name) is not None]
         return inputs[known].to_dict("records"), True
     if hasattr(inputs, "items"):
-        columns = dict(inputs.items())
+        columns = {key: _unindexed(value, key, space) for key, value in inputs.items()}
         parts = [part for value in columns.values() for part in _parts(value)]
         lengths = {len(_items(part)) for part in parts if _is_vector(part)}
         if len(lengths) > 1:
@@ -123,12 +124,21 @@ def _switch(binary: Any, name: Any, host: Host) -> Linear:
 
 
 def _constant(value: Any, name: Any) -> Any:
-    if type(value).__module__.partition(".")[0] in ("gurobipy", "pyscipopt"):
+    if type(value).__module__.partition(".")[0] in LIBRARIES:
         raise InputError(
             f"The input {name!r} is not a linear expression of this solver. Add a variable that "
             "equals it, and pass that."
         )
     return math.nan if is_missing(value) else value
+
+
+def _unindexed(value: Any, key: Any, space: Space) -> Any:
+    """An indexed Pyomo component as the binaries of a category's labels, or else as a vector."""
+    if not (hasattr(value, "is_indexed") and value.is_indexed()):
+        return value
+    index = space.find(key)
+    is_category = index is not None and space.features[index].categories is not None
+    return dict(value.items()) if is_category else list(value.values())
 
 
 def _is_vector(value: Any) -> bool:

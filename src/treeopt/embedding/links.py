@@ -1,4 +1,4 @@
-"""The rows that link the user's variables to the cells that Mišić's binaries choose."""
+"""The rows that link the user's variables to the cells that a model's binaries choose."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from treeopt.backends.program import LinearRows
-from treeopt.embedding.hosts import Host, Linear
+from treeopt.embedding.hosts.base import Host, Linear
 from treeopt.embedding.inputs import Inputs, Number
 from treeopt.mip.affine import gather, split_constant
 from treeopt.mip.model import MisicModel
+from treeopt.mip.table import TableModel
 
 
 class _Link(NamedTuple):
@@ -40,7 +41,7 @@ def add_copies(number: Number, host: Host) -> list[Any]:
 
 
 def link_rows(
-    model: MisicModel, inputs: Inputs, copies: dict[int, list[Any]]
+    model: MisicModel | TableModel, inputs: Inputs, copies: dict[int, list[Any]]
 ) -> tuple[list[Any], LinearRows]:
     """The user's variables, and rows over the model's columns, the output and those variables."""
     links = list(_links(model, inputs, copies))
@@ -60,7 +61,9 @@ def link_rows(
     return variables, LinearRows(sparse.csr_array(sparse.hstack([-chosen, given])), low, high)
 
 
-def _links(model: MisicModel, inputs: Inputs, copies: dict[int, list[Any]]) -> Iterator[_Link]:
+def _links(
+    model: MisicModel | TableModel, inputs: Inputs, copies: dict[int, list[Any]]
+) -> Iterator[_Link]:
     start, cells = model.choices.start, model.problem.cells
     low, high = cells.low[model.choices.cell], cells.high[model.choices.cell]
     for feature, number in inputs.numbers.items():

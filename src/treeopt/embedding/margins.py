@@ -1,13 +1,16 @@
 """Cells narrowed so that no tolerance of a solver can carry an input across a threshold."""
 
 import math
+import warnings
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from treeopt.core.tolerances import MIP_SPREAD
-from treeopt.embedding.hosts import Host, Linear
+from treeopt.embedding.hosts.base import Accuracy, Host, Linear
 from treeopt.embedding.inputs import Number
 from treeopt.errors import InputError
 from treeopt.model.ranges import Interval
@@ -16,6 +19,7 @@ from treeopt.problem.structure import Problem
 from treeopt.solve.task import Task
 
 _SAFETY = 1.25  # a margin's ratio to what the tolerances allow
+_OVERSHOOT = 1e-10  # above a solver's rounding errors, and below its least tolerance
 _WIDEST_MARGIN = 0.01  # of an input's range; wider ones would cut off answers of note
 
 
@@ -37,13 +41,12 @@ def keep_margins(task: Task, numbers: dict[int, Number], host: Host) -> Narrowed
         cell = first + np.flatnonzero(begins[first:end])
         least, most = cells.low[cell], cells.high[np.append(cell[1:], end) - 1]
         margins[feature] = margin = _margin(number, host, names[feature]) if len(cell) > 1 else 0.0
-        inner_low, inner_high = least + margin, most - margin
-        inner_low[0], inner_high[-1] = least[0], most[-1]  # These are bounds, not thresholds.
-        for edge, bound in ((0, number.low), (-1, number.high)):
-            is_lost = inner_low[edge] > inner_high[edge] and least[edge] <= bound <= most[edge]
-            if is_lost and _can_equal(number.total, bound):
-                inner_low[edge] = inner_high[edge] = bound
-                exact_bounds[feature].append(bound)
+        reachable = [end for end in (number.low, number.high) if _can_equal(number.total, end)]
+        inner_low, inner_high, exact = drawn_in(least, most, margin, reachable)
+        for edge, bound in exact.items():
+            exact_bounds[feature].append(bound)
+            if not host.is_exact_at_bounds:
+                inner_low[edge] = inner_high[edge] = _just_beyond(task, feature, number, bound)
         is_kept = inner_low <= inner_high
         if not is_kept.any():
             raise _too_fine(names[feature], margin)
@@ -55,6 +58,56 @@ def keep_margins(task: Task, numbers: dict[int, Number], host: Host) -> Narrowed
     narrowed = with_ends(problem, low, high, allowed)
     assert narrowed is not None
     return Narrowed(narrowed, margins, excluded, exact_bounds)
+
+
+def drawn_in(
+    least: np.ndarray, most: np.ndarray, margin: float, bounds: Iterable[float]
+) -> tuple[np.ndarray, np.ndarray, dict[int, float]]:
+    """The ends of one feature's cells, a margin from the thresholds. They cross in a lost cell.
+
+    An outer cell that would be lost shrinks to one of `bounds` instead. Those are returned too.
+    """
+    low, high, exact = least + margin, most - margin, {}
+    low[0], high[-1] = least[0], most[-1]  # These are bounds, not thresholds.
+    for bound, edge in product(bounds, (0, -1)):
+        if low[edge] > high[edge] and least[edge] <= bound <= most[edge]:
+            low[edge] = high[edge] = exact[edge] = bound
+    return low, high, exact
+
+
+def least_margin(accuracy: Accuracy, width: float, size: float, unit: float = 1.0) -> float:
+    """How far an input can leave its cell when the binaries and rows are all slightly off.
+
+    Its bounds are `width` apart and at most `size` from 0, and its rows count it in `unit`s.
+    """
+    return _SAFETY * (accuracy.integrality * width + unit * accuracy.row_error(size / unit))
+
+
+def warn_of_exclusions(excluded: Iterable[tuple[Hashable, Interval]], remedy: str) -> None:
+    if spans := dict.fromkeys(excluded):
+        name, span = next(iter(spans))
+        warnings.warn(
+            f"{len(spans)} range(s) between close thresholds are too narrow for the solver's "
+            f"tolerances and cannot be chosen, such as {span} for {name!r}. {remedy}",
+            stacklevel=3,
+        )
+
+
+def _just_beyond(task: Task, feature: int, number: Number, bound: float) -> float:
+    """Where to hold an input that must not come out a rounding error inside its bound.
+
+    LightGBM tells 0 from 1e-13, but seldom from -1e-10. So the input is held outside the bound, by
+    far less than any tolerance, unless the model tells that side from the bound too.
+    """
+    step = _OVERSHOOT * number.units[0] * (-1 if bound == number.low else 1)
+    ensemble = task.layout.space.models[0][1].ensemble
+    trees, own = ensemble.trees, ensemble.features[feature]
+    is_own = (trees.left >= 0) & (trees.feature == feature)
+    holes = trees.holes.reshape(-1, 2)[trees.hole[is_own & (trees.hole >= 0)]]
+    ends = np.concatenate([trees.threshold[is_own], holes.ravel()])
+    low, high = sorted([bound, bound + 2 * step])
+    is_told = low < own.low or high > own.high or ((low <= ends) & (ends < high)).any()
+    return bound if is_told else bound + step
 
 
 def _can_equal(total: Linear, bound: float) -> bool:
@@ -76,15 +129,17 @@ def _separated(task: Task) -> np.ndarray:
 
 
 def _margin(number: Number, host: Host, name: object) -> float:
-    """How far the input can leave its cell when the binaries and rows are all slightly off."""
+    """The margin of an input, provided that the solver can place it."""
     width, unit = number.high - number.low, number.units[-1]
     if not math.isfinite(width):
         side = "lower" if math.isinf(number.low) else "upper"
+        unbounded = [v for v in number.total.variables if np.isinf(host.domain(v)[:2]).any()]
         raise InputError(
             f"The input {name!r} has no finite {side} bound, which is needed to tie it to the "
-            "model's thresholds. Bound its variables, as tightly as you can."
+            f"model's thresholds. Bound {', '.join(map(host.name, unbounded))}, as tightly as you "
+            "can."
         )
-    if width > host.widest * number.units[0]:
+    if 2 * host.accuracy.least_coefficient * width > number.units[0]:
         raise InputError(
             f"The input {name!r} spans {width:.2g}, and the solver takes the coefficients that "
             "suit such a variable for 0. Tighten its bounds, or pass it as `unit * variable`, "
@@ -96,7 +151,7 @@ def _margin(number: Number, host: Host, name: object) -> float:
             "apart. Tighten its bounds, or make it continuous and round the answer."
         )
     size = max(abs(end - number.total.constant) for end in (number.low, number.high))
-    margin = _SAFETY * (host.integrality * width + unit * host.feasibility(size / unit))
+    margin = least_margin(host.accuracy, width, size, unit)
     margin += 4 * math.ulp(abs(number.total.constant) + size)
     if number.is_integer:
         margin = math.floor(margin)  # Less than a whole step cannot move a whole number.

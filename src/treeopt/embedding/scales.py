@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeopt.backends.program import Program
 from treeopt.core.tolerances import MIP_SPREAD, SUM_ROUNDING
 from treeopt.errors import InputError
 from treeopt.mip.affine import split_constant
@@ -47,26 +48,27 @@ def objective_magnitude(model: MisicModel, is_maximised: bool) -> Magnitude:
     forest, rows, magnitudes = model.problem.forest, model.problem.rows, []
     for row, constant in enumerate(constants.tolist()):
         coefficients = matrix[[row]].toarray()[0]
-        largest = float(np.abs(coefficients).max(initial=0.0))
         leaves = coefficients[model.leaf_column]
         medians = _medians(leaves, model.tree)
-        deviation = leaves - medians[model.tree]
-        # The answer lies among the leaves that raise the row, so theirs are the gains that count.
-        deviation = deviation if is_maximised else np.abs(deviation)
         size = abs(constant) + np.abs(medians).sum() + np.abs(rows.weights[row] * forest.base).sum()
-        counts = deviation > SUM_ROUNDING * size
-        typical = _sum_without_outliers(deviation[counts], model.tree[counts]) or largest
-        if row:  # A limit that is far from ordinary values needs no fine resolution.
-            typical = max(typical, abs(constant + medians.sum()))
-        if largest > MIP_SPREAD * typical:
-            raise InputError(
-                f"Some terms of {'a constraint' if row else 'the objective'} are over a million "
-                "times the differences between ordinary leaves, which a mixed-integer solver "
-                "cannot resolve. Rule out the outlying leaves or terms with tighter bounds, or use "
-                "treeopt.optimize."
-            )
-        magnitudes.append(Magnitude(constant, typical, largest))
+        # The answer lies among the leaves that raise the row, so theirs are the gains that count.
+        deviation = leaves - medians[model.tree]
+        deviation = deviation if is_maximised else np.abs(deviation)
+        # A limit that is far from ordinary values needs no fine resolution.
+        enough = abs(constant + medians.sum()) if row else 0.0
+        magnitude = _magnitude(constant, coefficients, deviation, model.tree, size)
+        magnitudes.append(_checked(magnitude, enough, "a constraint" if row else "the objective"))
     return magnitudes[0]
+
+
+def table_magnitude(table: Program, is_linked: bool) -> Magnitude:
+    """`objective_magnitude` for the program of a table, which is like one tree."""
+    values, tree = table.objective, np.zeros(len(table.objective), int)
+    [median] = _medians(values, tree)
+    size = abs(table.constant) + abs(median)
+    magnitude = _magnitude(table.constant, values, np.abs(values - median), tree, size)
+    # A probability is no outlier, however near to 0 the others are.
+    return _checked(magnitude, min(np.ptp(values), 1.0) if is_linked else 0.0, "the objective")
 
 
 def objective_scale(size: Magnitude) -> Scale:
@@ -86,6 +88,27 @@ def output_scale(size: Magnitude) -> Scale:
     # SCIP drops a coefficient of 1e-9 unseen, so a unit stays above that for as long as it can.
     unit = _power_of_ten(max(size.typical, min(1e-8, 100 * size.typical)))
     return Scale(objective_scale(size).shift, unit)
+
+
+def _magnitude(
+    constant: float, coefficients: np.ndarray, deviation: np.ndarray, tree: np.ndarray, size: float
+) -> Magnitude:
+    """From each leaf's `deviation` within its tree, in a sum whose terms have this `size`."""
+    largest, counts = float(np.abs(coefficients).max(initial=0.0)), deviation > SUM_ROUNDING * size
+    typical = _sum_without_outliers(deviation[counts], tree[counts])
+    return Magnitude(constant, typical or largest, largest)
+
+
+def _checked(magnitude: Magnitude, enough: float, row_name: str) -> Magnitude:
+    """The magnitude with `enough` as its least typical size, provided that it has no outliers."""
+    magnitude = magnitude._replace(typical=max(magnitude.typical, enough))
+    if magnitude.largest > MIP_SPREAD * magnitude.typical:
+        raise InputError(
+            f"Some terms of {row_name} are over a million times the differences between ordinary "
+            "leaves, which a mixed-integer solver cannot resolve. Rule out the outlying leaves or "
+            "terms with tighter bounds, or use treeopt.optimize."
+        )
+    return magnitude
 
 
 def _sum_without_outliers(size: np.ndarray, tree: np.ndarray) -> float:

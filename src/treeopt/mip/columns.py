@@ -138,6 +138,13 @@ class Positions:
         )
         return stack([bounded(own - low, low=0.0), bounded(own - high, high=0.0)])
 
+    def placing(self, feature: int, width: int) -> tuple[np.ndarray, sparse.csr_array]:
+        """Each option's anchor, NaN if it is in no piece, and the form of a feature's rest."""
+        anchor = np.full(len(self._origin), np.nan)
+        anchor[self._option] = self._origin[self._option]
+        own = self.feature == feature
+        return anchor, gather((1, width), 0, self.column[own], self._unit[own])
+
     def encode(self, cell: np.ndarray, x: np.ndarray) -> np.ndarray:
         values, piece = np.zeros(self.count), self._chosen_pieces(cell)
         values[piece] = (x[self.feature[piece]] - self._anchor[piece]) / self._unit[piece]

@@ -1,0 +1,87 @@
+"""What is particular to Pyomo: blocks, indexed and mutable components, and a solver of choice."""
+
+import shutil
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from host_models import Pyomo
+from mip_models import GRID, grid_model
+from sklearn.tree import DecisionTreeRegressor
+
+import treeopt
+
+TREE = DecisionTreeRegressor().fit([[0, 0], [2, 0], [0, 2], [2, 2]], [0, 5, 1, 3])
+
+
+def maximise(model, objective):
+    model.del_component("gain")
+    model.gain = pyo.Objective(expr=objective, sense=pyo.maximize)
+    pyo.SolverFactory("highs").solve(model)
+    return pyo.value(model.gain)
+
+
+@pytest.mark.parametrize("name", ["cbc", "glpk", "gurobi_direct", "scip_direct", "appsi_highs"])
+def test_any_solver_agrees_with_predict(name):
+    if name in ("cbc", "glpk") and not shutil.which(name.replace("glpk", "glpsol")):
+        pytest.skip(f"{name} is not installed")
+    host, model = Pyomo(name), grid_model("xgboost")
+    size, count = host.variable(0.5, 3.5), host.variable(0, 3, "I")
+    host.require(size + count <= 4.6)
+    inputs = {"größe": size, "count": count, "gappy": 0, "kind": "a"}
+
+    part = treeopt.embed(host.model, model, inputs, data=GRID)
+    host.maximise(part.output + 1e-3 * size)
+
+    rows = GRID.query("gappy == 0 and kind == 'a' and größe + count <= 4.6")
+    found = rows.iloc[:1].assign(größe=size.value, count=round(count.value))
+    assert model.predict(found)[0] == part.decode().value == model.predict(rows).max()
+
+
+def test_indexed_variables_are_rows_or_labels_and_any_block_takes_them():
+    plan, model = pyo.ConcreteModel(), grid_model("sklearn")
+    plan.site = pyo.Block(["north"])
+    plan.count = pyo.Var(["shop", "stall"], domain=pyo.Integers, bounds=(0, 3))
+    plan.kind = pyo.Var(["b", "é"], domain=pyo.Binary)
+    plan.budget = pyo.Constraint(expr=plan.count["shop"] == plan.count["stall"] + 2)
+    inputs = {"größe": 1.5, "count": plan.count, "gappy": 1, "kind": plan.kind}
+
+    parts = treeopt.embed(plan.site["north"], model, inputs, data=GRID)
+    best = maximise(plan, parts.output.sum())
+
+    rows = GRID.query("größe == 1.5 and gappy == 1 and kind in ['b', 'é']")
+    value = model.predict(rows).reshape(4, 2)  # by count and kind
+    assert best == pytest.approx((value[2:] + value[:2]).max())
+    assert [row.x["count"] for row in parts.decode()] == [
+        round(v.value) for v in plan.count.values()
+    ]
+
+
+def test_a_parameter_that_changes_later_is_still_linked():
+    plan = pyo.ConcreteModel()
+    plan.a, plan.b = pyo.Var(bounds=(0, 2)), pyo.Var(bounds=(0, 2))
+    plan.share, plan.c = pyo.Param(initialize=1, mutable=True), pyo.Param(default=0.1, mutable=True)
+    plan.b.fix(0.1)
+    rows = [[plan.share * plan.a, plan.b], [plan.a, plan.c]]
+
+    parts = treeopt.embed(plan, TREE, rows)
+
+    assert maximise(plan, parts.output.sum()) == pytest.approx(10)
+    plan.share = 0.25
+    assert maximise(plan, parts.output.sum()) == pytest.approx(5)
+    assert [row.value for row in parts.decode()] == [0, 5]
+
+
+def test_bad_models_and_variables_are_named():
+    plan = pyo.ConcreteModel()
+    plan.spend = pyo.Var(["north", "south"], domain=pyo.NonNegativeReals)
+    plan.spend["north"].setub(2)
+
+    for model, inputs, message in [
+        (plan, {0: plan.spend, 1: 0}, r"no finite upper bound.*Bound spend\[south\],"),
+        (plan, [pyo.exp(plan.spend["north"]), 0], "not a linear expression"),
+        (pyo.AbstractModel(), np.zeros(2), "create_instance"),
+    ]:
+        with pytest.raises(treeopt.InputError, match=message):
+            treeopt.embed(model, TREE, inputs)
+    assert list(plan.component_map()) == ["spend"]
