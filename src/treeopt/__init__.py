@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from treeopt.errors import SolverError as SolverError
     from treeopt.errors import TreeoptError as TreeoptError
     from treeopt.errors import UnsupportedModelError as UnsupportedModelError
+    from treeopt.explore.allocate.optimize import allocate as allocate
+    from treeopt.explore.allocate.plan import Plan as Plan
     from treeopt.explore.alternatives import Alternatives as Alternatives
     from treeopt.explore.alternatives import alternatives as alternatives
     from treeopt.explore.many.optimize import optimize_many as optimize_many
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from treeopt.expressions.functions import near as near
     from treeopt.expressions.functions import prediction as prediction
     from treeopt.expressions.functions import predicts as predicts
+    from treeopt.expressions.functions import total as total
     from treeopt.model.ensemble import Ensemble as Ensemble
     from treeopt.model.ranges import Categories as Categories
     from treeopt.model.ranges import Interval as Interval
@@ -59,6 +62,7 @@ _MODULES = {
     "Interval": "model.ranges",
     "NoSolutionError": "errors",
     "OptimalTreeClassifier": "optimal_tree.classifier",
+    "Plan": "explore.allocate.plan",
     "Profile": "explore.profile",
     "Result": "solve.result",
     "SCIP": "backends",
@@ -68,6 +72,7 @@ _MODULES = {
     "TreeoptError": "errors",
     "UnsupportedModelError": "errors",
     "Window": "explore.window.result",
+    "allocate": "explore.allocate.optimize",
     "alternatives": "explore.alternatives",
     "changes": "expressions.functions",
     "distance": "expressions.functions",
@@ -82,6 +87,7 @@ _MODULES = {
     "predicts": "expressions.functions",
     "profile": "explore.profile",
     "size_study": "explore.sizes",
+    "total": "expressions.functions",
     "window": "explore.window.search",
 }
 __all__ = list(_MODULES)

@@ -1,0 +1,141 @@
+"""What the rows answer when asked for their pieces. The work goes through joblib."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treeopt.core.run import Run, Status
+from treeopt.errors import InfeasibleError, InputError
+from treeopt.explore.allocate.listing import Lister
+from treeopt.explore.allocate.pieces import Pieces
+from treeopt.explore.allocate.rows import RowProblem
+from treeopt.explore.allocate.table import CellTable
+from treeopt.explore.many.contexts import Contexts
+from treeopt.explore.many.optimize import cut_chunks, solve_rows
+from treeopt.explore.many.parallel import Broadcast, Method, solve_chunks
+from treeopt.explore.many.worker import Worker
+from treeopt.explore.series import Batches, Series
+from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
+from treeopt.model.labels import listing
+
+_TABLE_BYTES = 400e6
+_LISTING_CHUNK = 16
+
+
+class Stopped(Exception):
+    """A limit came before every row had answered. The series has the status."""
+
+
+class Offers:
+    """The rows' pieces so far: `known`. With a table, they are all there from the start."""
+
+    known: Pieces
+
+    def __init__(
+        self,
+        series: Series,
+        rows: RowProblem,
+        contexts: Contexts,
+        index: Any,
+        jobs: tuple[int, Run],
+    ) -> None:
+        """`index` labels the rows. `jobs` has the number of workers, and the run for each."""
+        self._series, self._rows, self._contexts, self._index = series, rows, contexts, index
+        self._n_jobs, self._run = jobs
+        self._every = np.arange(contexts.n_rows, dtype=np.int32)
+        self._has_answers = False
+        self.is_table = self._fill_table()
+
+    def best(self, weights: np.ndarray) -> tuple[Pieces, float]:
+        """Each row's best corner under some weights, and how much more is not ruled out in all."""
+        if self.is_table:
+            return self.known.best_corners(weights), 0.0
+        rows, series, count = self._rows, self._series, len(self._every)
+        table = AnswerTable.blank(count, len(rows.decided))
+        worker = Worker(series.prepare(rows.priced(weights)), rows.held, self._run, math.inf)
+        solve_rows(series, self._contexts, worker, table, self._n_jobs)
+        self._refuse_rows(table.status == CODES[Status.INFEASIBLE])
+        for code in np.unique(table.status).tolist():
+            series.note(Status.TIME_LIMIT if code == PENDING else STATUSES[code])
+        if np.isnan(table.value).any():
+            raise Stopped
+        varying = table.x[:, rows.decided.searchsorted(rows.varying)]
+        parts = [
+            rows.points(
+                self._every[batch], rows.inputs(self._contexts.encoded(batch), varying[batch])
+            )
+            for batch in Batches(len(rows.problem.allowed)).of(count)
+        ]
+        best = Pieces.joined(parts)
+        self._add(best)
+        return best, float((table.bound - table.value).sum())
+
+    def near_best(
+        self, weights: np.ndarray, reach: float, most_solves: int
+    ) -> tuple[Pieces, float]:
+        """The known pieces with those that lose at most `reach`, and the reach that was covered."""
+        rows, series = self._rows, self._series
+        sizes = np.abs(self.known.value).mean(axis=0)
+        lister = Lister(rows, series.solver, self._run, weights, sizes)
+        method = partial(Lister.pieces, reach=reach, most_solves=most_solves)
+        parts = [self.known.with_formulas(len(rows.formulas))]
+        for listed in self._ask(lister, method, _LISTING_CHUNK):
+            if listed.status == Status.INTERRUPTED:
+                raise KeyboardInterrupt
+            series.note(listed.status)
+            parts += listed.pieces
+            reach = min(reach, listed.reach)
+        return self._bounded(Pieces.joined(parts)), reach
+
+    def _add(self, points: Pieces) -> None:
+        known, self._has_answers = self.known if self._has_answers else points, True
+        is_same = (known.value == points.value[known.row]).all(axis=1)
+        self.known = Pieces.joined([known.at(~is_same), points])
+
+    def _fill_table(self) -> bool:
+        table, parts, size = CellTable.of(self._rows, len(self._every)), [], 0
+        if table is None:
+            return False
+        with closing(self._ask(table, CellTable.pieces, table.chunk_size)) as answers:
+            for pieces in answers:
+                if pieces is None or (size := size + pieces.nbytes) > _TABLE_BYTES:
+                    return False
+                parts.append(self._bounded(pieces))
+        self.known = Pieces.joined(parts)
+        self._refuse_rows(np.bincount(self.known.row, minlength=len(self._every)) == 0)
+        return True
+
+    def _ask(self, worker: Any, method: Method, size: int) -> Generator[Any, None, None]:
+        series, done, count = self._series, 0, len(self._every)
+        chunks = cut_chunks(series, self._contexts, self._every, size, self._n_jobs)
+        with closing(solve_chunks(Broadcast(worker), method, chunks, self._n_jobs)) as arrivals:
+            for row, answer in arrivals:
+                yield answer
+                done += len(row)
+                series.show(done / count, f"{done:,} of {count:,} contexts")
+        if done < count:
+            raise Stopped
+
+    def _bounded(self, pieces: Pieces) -> Pieces:
+        for column in np.flatnonzero(np.isinf(pieces.far).any(axis=0))[:1]:
+            name = self._rows.layout.space.names[self._rows.moving[column]]
+            raise InputError(
+                f"allocate needs finite bounds on {name!r} in each row. Pass `data`, or "
+                f"bounds={{{name!r}: (low, high)}}."
+            )
+        return pieces
+
+    def _refuse_rows(self, is_infeasible: np.ndarray) -> None:
+        if not is_infeasible.any():
+            return
+        labels = self._index[is_infeasible].tolist()
+        subject = f"row {labels[0]!r}" if len(labels) == 1 else f"rows {listing(labels)}"
+        raise InfeasibleError(
+            f"No input meets the bounds and constraints in the {subject} of `contexts`, whatever "
+            "the totals. Drop what cannot be served, or loosen the constraints of each row. "
+            "treeopt.optimize with fixed=row names those that conflict."
+        )

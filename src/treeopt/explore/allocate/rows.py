@@ -1,0 +1,154 @@
+"""The problem of one row, which all the rows share but for their held values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Part, Requirement
+from treeopt.compiler.layout import Layout
+from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.presolve import apply_as_bounds
+from treeopt.compiler.rows import row_limit
+from treeopt.explore.allocate.affine import Boxes, features_of
+from treeopt.explore.allocate.pieces import Pieces
+from treeopt.explore.allocate.totals import Side
+from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.problem.cells import locate
+from treeopt.problem.forest import scores_at
+from treeopt.problem.structure import Points, Problem
+from treeopt.solve.task import Task
+
+
+class ByTrees(Evaluator):
+    """Formulas with predictions from the problem's scores, in place of the models' `predict`.
+
+    That is quicker, and has none of the float32 noise that would set equal gains apart.
+    """
+
+    def __init__(self, layout: Layout, x: np.ndarray, scores: np.ndarray) -> None:
+        super().__init__(x)
+        self._layout, self._scores = layout, scores
+
+    def part(self, part: Part) -> np.ndarray:
+        if not isinstance(part, ModelOutput):
+            return super().part(part)
+        linked = LinkedScore(self._layout, Formula({part: 1.0}))
+        return linked.values(linked.level(self._scores))
+
+
+class RowProblem:
+    """A row's task, and what the row adds to the objective and to each total.
+
+    Attributes
+    ----------
+    criteria : list of Expression
+        The gain, which is the objective with the sign at which more is better. Then, signed
+        likewise, what the row adds to each side of a budget.
+    formulas : list of Formula
+        The criteria, and then the row's own `limits` that can cut through a box.
+    varying : ndarray
+        The features in which a row has a choice. The `moving` ones come first: those whose place
+        within a cell matters to some formula.
+    named : ndarray
+        The features that some formula reads other than through a model.
+    """
+
+    def __init__(
+        self, task: Task, objective: Expression, sides: Sequence[Side], held: np.ndarray
+    ) -> None:
+        self.layout, self.held = task.layout, held
+        self.criteria = [task.objective.sign * objective]
+        self.criteria += [side.sign * side.budget.use for side in sides]
+        self.formulas = list(map(self.layout.resolver.formula, self.criteria))
+        self.task = self._without_missing(task)
+        self.decided = np.setdiff1d(np.arange(len(self.layout.space.names)), held)
+        if self.task.problem is None:
+            return
+        cells, allowed = self.problem.cells, self.problem.allowed
+        is_free = np.isin(np.arange(len(cells.integer)), self.decided)
+        is_wide = is_free & np.logical_or.reduceat(
+            allowed & (cells.low < cells.high), cells.start[:-1]
+        )
+        has_cells = is_free & (np.add.reduceat(allowed, cells.start[:-1]) > 1)
+        read = [features_of(f) for f in (*self.formulas, *(r.formula for r in task.requirements))]
+        moving = {feature for sized, _ in read for feature in sized if is_wide[feature]}
+        self.moving = np.array(sorted(moving), np.intp)
+        self.varying = np.append(self.moving, np.setdiff1d(np.flatnonzero(has_cells), self.moving))
+        self.named = np.array(
+            sorted({i for sized, tested in read for i in sized | tested}), np.intp
+        )
+        self.limits = [r for r in task.requirements if features_of(r.formula)[0] & moving]
+        self.formulas += [requirement.formula for requirement in self.limits]
+        open_cells = np.flatnonzero(allowed)
+        first = open_cells[open_cells.searchsorted(cells.start[:-1])]
+        self._template = np.clip(0.0, cells.low[first], cells.high[first])
+
+    @property
+    def problem(self) -> Problem:
+        assert self.task.problem is not None
+        return self.task.problem
+
+    def priced(self, weights: np.ndarray, movable: Sequence[Constraint] = ()) -> Task:
+        """The task of maximising a weighted sum of the criteria."""
+        terms = zip(weights.tolist(), self.criteria, strict=True)
+        expression = sum((w * criterion for w, criterion in terms if w), Expression([]))
+        task = Task.state(self.layout, expression, "max", self.task.constraints, movable)
+        return self._without_missing(task)
+
+    def inputs(self, held: np.ndarray, varying: np.ndarray) -> np.ndarray:
+        """Whole encoded inputs, from the values of the held and the varying features."""
+        x = np.tile(self._template, (len(held), 1))
+        x[:, self.held], x[:, self.varying] = held, varying
+        tolerances = self.layout.tolerances
+        x[:, tolerances.copies] = x[:, tolerances.feature]
+        return x
+
+    def located(self, x: np.ndarray) -> Points:
+        return Points(locate(self.problem.cells, np.arange(x.shape[1]), x), x)
+
+    def points(self, row: np.ndarray, x: np.ndarray) -> Pieces:
+        """Whole inputs as pieces, with their criteria alone."""
+        pieces = self.pieces(row, x, x[:, self.moving], x[:, self.moving])
+        return pieces.with_formulas(len(self.criteria))
+
+    def pieces(
+        self,
+        row: np.ndarray,
+        x: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
+        evaluators: tuple[Evaluator, Evaluator] | None = None,
+    ) -> Pieces:
+        """The boxes in which the moving features of whole inputs go from `low` to `high`.
+
+        `evaluators` are for the gain, and for the other formulas. Those decide what is feasible,
+        so they take predictions from the models themselves.
+        """
+        if self.task.adversaries is not None and len(x) > 1:  # Each has its own worst case.
+            each = zip(row[:, None], x[:, None], low[:, None], high[:, None], strict=True)
+            return Pieces.joined([self.pieces(*one) for one in each])
+        if evaluators is None:
+            points = self.located(x)
+            own = for_gain = self.task.evaluator(points)
+            if self.task.adversaries is None:
+                for_gain = ByTrees(self.layout, x, scores_at(self.problem, points.cell))
+            evaluators = for_gain, own
+        forms = [
+            Boxes(evaluators[index > 0].lowest(formula), self.moving, low, high).affine(formula)
+            for index, formula in enumerate(self.formulas)
+        ]
+        value, slope, error = (np.stack(field, axis=1) for field in zip(*forms, strict=True))
+        pieces = Pieces(row, x[:, self.varying], high, value + error, slope, 2 * error)
+        return pieces.between(low, high)
+
+    def float32_spare(self, requirement: Requirement) -> float:
+        """How far below 0 a requirement may be because float32 holds decimals inexactly."""
+        if any(isinstance(part, ModelOutput) for part in requirement.formula.flat_parts()):
+            return 0.0
+        return row_limit(self.layout, requirement).for_link
+
+    def _without_missing(self, task: Task) -> Task:
+        """A feature whose value enters a total cannot be missing, whatever that total's weight."""
+        problem = task.problem and apply_as_bounds(self.layout, task.problem, [], self.formulas)
+        return replace(task, problem=problem)

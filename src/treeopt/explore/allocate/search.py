@@ -1,0 +1,197 @@
+"""The search for the best plan: price the totals, list what comes close, and pick from that.
+
+Rows meet only in the totals. With a price on each, every row is a problem of its own, and the sum
+of their optima bounds every plan (a Lagrangian relaxation).
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from treeopt.compiler.rows import lattice
+from treeopt.core.run import Run, Status, relative_gap
+from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY, SUM_ROUNDING, WIDEST_TIE
+from treeopt.explore.allocate.affine import features_of
+from treeopt.explore.allocate.incumbent import Incumbent
+from treeopt.explore.allocate.menu import Menu
+from treeopt.explore.allocate.offers import Offers, Stopped
+from treeopt.explore.allocate.picking import Picked, Picker
+from treeopt.explore.allocate.prices import Pricer
+from treeopt.explore.allocate.rows import RowProblem
+from treeopt.explore.allocate.totals import Side, out_of_reach
+from treeopt.explore.many.contexts import Contexts
+from treeopt.explore.series import Series
+
+_FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
+_TRIAL_NODES = 200  # for a pick that cannot end in a proof
+_TRIAL_SIZE = 512
+_PRICE_PRECISION = 1e-5  # as a share of how much one row's gain varies
+_MOST_PASSES = 200
+_REPAIRS = 4
+
+
+class PlanSearch:
+    """All values are gains: the objective, with the sign at which more is better.
+
+    Attributes
+    ----------
+    bound : float
+        No plan beats it, whenever the search stops.
+    weights : ndarray
+        1 for the gain, and then the price of each side of a budget.
+    """
+
+    def __init__(
+        self, series: Series, goal: Run, rows: RowProblem, contexts: Contexts, sides: list[Side]
+    ) -> None:
+        """`goal` has the user's gaps, which apply to the plan and not to its rows."""
+        self._series, self._rows, self._contexts, self._sides = series, rows, contexts, sides
+        sign = rows.task.objective.sign
+        self._goal = replace(goal, to_user=lambda gain: sign * gain)
+        self._constants = np.array([0.0, *map(self._constant, range(len(sides)))])
+        self.incumbent = Incumbent(rows, contexts, sides, self._constants)
+        self.bound, self.weights = math.inf, np.full(len(self._constants), np.nan)
+        self._priced_bound, self._best = math.inf, np.empty(0)  # under `weights`; of each row
+        self._tie = 0.0
+
+    @property
+    def status(self) -> Status | None:
+        """Optimal or at the gap limit, once the search has come that far."""
+        if self.bound <= self.incumbent.gain + self._tie:  # also when there is no plan at all
+            return Status.OPTIMAL
+        return Status.GAP_LIMIT if self._goal.is_close(self.incumbent.gain, self.bound) else None
+
+    def describe(self) -> str:
+        value, bound = map(self._goal.to_user, (self.incumbent.gain, self.bound))
+        if math.isinf(value):
+            return f"bound {bound:.6g}"
+        return f"best {value:.6g}, bound {bound:.6g}, gap {relative_gap(value, bound):.2%}"
+
+    def run(self, offers: Offers) -> None:
+        pricer = Pricer(self._constants, self._goal.clock)
+        try:
+            with suppress(Stopped):
+                self._price(offers, pricer)
+        finally:
+            if (fallback := pricer.feasible) is not None:
+                self.incumbent.offer(fallback.x)
+        with suppress(Stopped):
+            self._pick(offers)
+
+    def _constant(self, index: int) -> float:
+        """A side's constant, moved to a total that inputs with steps can add up to."""
+        side, formula, layout = (
+            self._sides[index],
+            self._rows.formulas[1 + index],
+            self._rows.layout,
+        )
+        constant = -side.sign * side.budget.limit
+        held, divisor = lattice(layout, formula)
+        if not divisor:
+            return constant
+        shared = self._contexts.n_rows * (formula.constant + held)
+        size = abs(constant) + abs(shared)
+        total = divisor * math.floor((constant + shared + 16 * SUM_ROUNDING * size) / divisor)
+        is_single = layout.kinds.float32[list(features_of(formula)[0])].any()
+        return total - shared + is_single * min(FLOAT32_ROUNDING * size, divisor / 4)
+
+    def _price(self, offers: Offers, pricer: Pricer) -> None:
+        """Column generation: ask the rows at the best prices for the pieces known so far."""
+        # Each side by itself comes first, so that a time limit is likely to find a feasible plan.
+        units = np.roll(np.eye(len(self._constants)), -1, axis=0)
+        bounds = {weights.tobytes(): self._bound_at(offers, pricer, weights) for weights in units}
+        gains = offers.known.value[:, 0]
+        starts = offers.known.starts
+        spread = np.maximum.reduceat(gains, starts) - np.minimum.reduceat(gains, starts)
+        size = np.abs(self._best).sum()
+        self._tie = WIDEST_TIE * min(spread.sum(), size) / 10 + SUM_ROUNDING * size
+        for _ in range(_MOST_PASSES):
+            weights, reached = pricer.best_prices(offers.known)
+            if (key := weights.tobytes()) in bounds:
+                return
+            bounds[key] = self._bound_at(offers, pricer, weights)
+            is_close = self._goal.is_close(reached, reached + _GROWTH * (self.bound - reached))
+            is_close |= self.bound - reached <= _PRICE_PRECISION * spread.mean()
+            if offers.is_table or (weights[0] and is_close):
+                return
+
+    def _bound_at(self, offers: Offers, pricer: Pricer, weights: np.ndarray) -> float:
+        """Ask the rows. Without a weight on the gain, a bound below 0 means that no plan exists."""
+        if self._series.is_stopped:
+            raise Stopped
+        best, unproved = offers.best(weights)
+        standing = pricer.note(best)
+        bound = float(standing @ weights) + unproved
+        if weights[0] and bound <= self._priced_bound:
+            self.bound = self._priced_bound = bound
+            self.weights, self._best = weights, best.value @ weights
+        elif not weights[0] and bound < -SOLVER_FEASIBILITY * (np.abs(best.value) @ weights).sum():
+            sides = [side for side, weight in zip(self._sides, weights[1:], strict=True) if weight]
+            raise out_of_reach(sides, math.fsum(best.value @ weights) + unproved)
+        return bound
+
+    def _pick(self, offers: Offers) -> None:
+        if self.status or self._series.is_stopped:
+            return
+        rows, reach = self._rows, math.inf if offers.is_table else 0.0
+        self._pick_from(Menu(rows, offers.known, self.weights, self._best, reach))
+        most_solves = _FIRST_SIZE
+        while not self.status and self._series.status == Status.OPTIMAL and reach < self._room:
+            pieces, reach = offers.near_best(self.weights, self._room, most_solves)
+            self._pick_from(Menu(rows, pieces, self.weights, self._best, reach))
+            most_solves *= _GROWTH
+        if self.bound == -math.inf:
+            raise out_of_reach(self._sides, None)
+
+    @property
+    def _room(self) -> float:
+        """The most that a better plan's pieces can lose."""
+        return self._priced_bound - self.incumbent.gain
+
+    def _pick_from(self, menu: Menu) -> None:
+        """Pick from ever more of the pieces, until the others lose too much to matter."""
+        size = _FIRST_SIZE
+        while not self.status and not self._series.is_stopped:
+            loss = min(menu.loss_at(size), self._room)
+            pieces, base, is_whole = menu.core(loss, size)
+            is_last = is_whole and loss >= self._room
+            picker = Picker(pieces, base, self._rows.layout.kinds, self._rows.moving)
+            is_proof = is_last and menu.reach >= loss
+            picked, is_exact = self._solve(picker, None if is_proof else _TRIAL_NODES)
+            if is_whole:
+                covered = min(loss, menu.reach)
+                outside = self._priced_bound - covered if covered < self._room else -math.inf
+                self.bound = min(self.bound, max(picked.bound, outside, self.incumbent.gain))
+            if not is_exact and picked.pieces is not None and (is_proof or not is_last):
+                menu.refine(picked.pieces.at(picked.pieces.error.any(axis=1)), self._contexts)
+            if is_last and (is_exact or not is_proof):
+                return
+            if size >= _TRIAL_SIZE and menu.reach < loss and self.incumbent.plan is not None:
+                return
+            size *= 1 if is_last else _GROWTH
+
+    def _solve(self, picker: Picker, node_limit: int | None) -> tuple[Picked, bool]:
+        """Pick a better plan and offer it. Also say whether its pieces were as good as exact."""
+        run = replace(self._goal, progress=self._series.next_run().progress)
+        run.cutoff = self.incumbent.gain + self._tie / 2
+        first = picked = picker.solve(self._constants, run, node_limit, False)
+        is_exact, constants = True, self._constants.copy()
+        if first.pieces is not None:
+            errors = first.pieces.error.sum(axis=0)
+            sizes = np.abs(first.pieces.value).sum(axis=0)
+            is_exact = errors[0] <= self._tie / 2 and (errors <= WIDEST_TIE * sizes)[1:].all()
+        for attempt in range(_REPAIRS + 1):
+            slack = None if picked.x is None else self.incumbent.offer(picked.x)
+            if picked.status == Status.INTERRUPTED:
+                raise KeyboardInterrupt
+            if slack is None or self._series.is_stopped or (attempt and not is_exact):
+                break
+            # The solver's tolerance, float32 or a curved formula has broken a limit: aim inside it.
+            is_equality = np.array([side.budget.relation == "==" for side in self._sides], bool)
+            constants[1:] += np.where(is_equality, slack, 4.0**attempt * 2 * np.minimum(slack, 0.0))
+            picked = picker.solve(constants, run, node_limit, True)
+        if is_exact and first.status == Status.OPTIMAL and slack is None:
+            first = first._replace(bound=self.incumbent.gain)
+        return first, is_exact
