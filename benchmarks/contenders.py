@@ -77,7 +77,7 @@ def _veritas(task: Task, limit: float) -> Answer:
         with contextlib.redirect_stdout(io.StringIO()):
             trees = veritas.get_addtree(model, silent=True)
     except veritas.NoRegisteredConverterException:
-        trees = _as_veritas_trees(adapters.read(model).ensemble)
+        trees = as_veritas_trees(adapters.read(model).ensemble, np.ones(1))
         note = "Veritas cannot read it, and was given the trees node by node as treeopt read them"
     config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
     config.focal_eps = 1.0  # At its default of 0.8 a proof takes far longer.
@@ -106,20 +106,23 @@ def _veritas(task: Task, limit: float) -> Answer:
     return Answer(proved, value, bound, note, misread, time.perf_counter() - finished)
 
 
-def _as_veritas_trees(ensemble: Any) -> Any:
+def as_veritas_trees(ensemble: Any, weights: np.ndarray) -> Any:
+    """A weighted sum of the ensemble's scores."""
     import veritas
 
     source, trees = ensemble.trees, veritas.AddTree(1, veritas.AddTreeType.REGR)
-    trees.set_base_score(0, ensemble.base[0])
+    trees.set_base_score(0, ensemble.base @ weights)
     left, right, feature = source.left.tolist(), source.right.tolist(), source.feature.tolist()
     above, value = np.nextafter(source.cut, np.inf).tolist(), source.value[:, 0].tolist()
-    for root in source.root.tolist():
+    for root, weight in zip(source.root.tolist(), weights[source.score].tolist(), strict=True):
+        if not weight:
+            continue
         tree = trees.add_tree()
         pending = [(root, tree.root())]
         while pending:
             node, copy = pending.pop()
             if left[node] < 0:
-                tree.set_leaf_value(copy, 0, value[node])
+                tree.set_leaf_value(copy, 0, weight * value[node])
             else:
                 tree.split(copy, feature[node], above[node])
                 pending += [(left[node], tree.left(copy)), (right[node], tree.right(copy))]

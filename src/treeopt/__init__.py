@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from treeopt.explore.allocate.plan import Plan as Plan
     from treeopt.explore.alternatives import Alternatives as Alternatives
     from treeopt.explore.alternatives import alternatives as alternatives
+    from treeopt.explore.counterfactuals.advice import counterfactuals as counterfactuals
+    from treeopt.explore.counterfactuals.advice import what_changes as what_changes
     from treeopt.explore.many.optimize import optimize_many as optimize_many
     from treeopt.explore.pareto import Front as Front
     from treeopt.explore.pareto import pareto as pareto
@@ -75,6 +77,7 @@ _MODULES = {
     "allocate": "explore.allocate.optimize",
     "alternatives": "explore.alternatives",
     "changes": "expressions.functions",
+    "counterfactuals": "explore.counterfactuals.advice",
     "distance": "expressions.functions",
     "embed": "embedding.embed",
     "feature": "expressions.functions",
@@ -88,6 +91,7 @@ _MODULES = {
     "profile": "explore.profile",
     "size_study": "explore.sizes",
     "total": "expressions.functions",
+    "what_changes": "explore.counterfactuals.advice",
     "window": "explore.window.search",
 }
 __all__ = list(_MODULES)

@@ -22,9 +22,15 @@ class AnswerTable(NamedTuple):
     x: np.ndarray  # (rows, features) encoded
 
     @classmethod
-    def blank(cls, rows: int, features: int) -> "AnswerTable":
-        value, bound = np.full(rows, np.nan), np.full(rows, np.nan)
-        return cls(np.full(rows, PENDING, np.int8), value, bound, np.full((rows, features), np.nan))
+    def blank(cls, rows: int | tuple[int, int], features: int) -> "AnswerTable":
+        """With a pair for `rows`, each row has several answers, along a second axis."""
+        status, value = np.full(rows, PENDING, np.int8), np.full(rows, np.nan)
+        return cls(status, value, value.copy(), np.full((*value.shape, features), np.nan))
+
+    @property
+    def is_pending(self) -> np.ndarray:
+        """For each row, whether it still lacks some answer."""
+        return (self.status == PENDING).reshape(len(self.status), -1).any(axis=1)
 
     def put(self, rows: Any, fields: tuple[Any, ...]) -> None:
         for own, field in zip(self, fields, strict=True):

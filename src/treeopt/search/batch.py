@@ -14,9 +14,9 @@ from treeopt.search.goal import GOAL, accuracy, drop_hopeless, set_value, to_ori
 from treeopt.search.leaves import Listing, SlotForest, list_leaves, new_listing
 from treeopt.search.messages.constrained import Constrained
 from treeopt.search.messages.loop import PAUSE_WORK, search
-from treeopt.search.messages.probe import BEST, Scratch, Stack, new_thread
+from treeopt.search.messages.probe import BEST, Scratch, Stack, Thread, new_thread
 from treeopt.search.node import DEAD, MARK, Node, between
-from treeopt.search.prepared import Prepared, set_up
+from treeopt.search.prepared import Prepared, Setup, set_up
 from treeopt.search.root import EdgeSort, fill_root, with_space_for
 from treeopt.search.rows import scale_rows
 from treeopt.search.state import BYTES_PER_ENTRY
@@ -30,7 +30,7 @@ _WORK_PER_TREE, _WORK_PER_ENTRY, _WORK_PER_AXIS = 0.1, 0.03, 0.003  # of buildin
 _PATIENCE = 8  # Stop once this many more solves have been given up than proved.
 
 
-class _Builder(NamedTuple):
+class Builder(NamedTuple):
     """What makes each solve's root."""
 
     forest: SlotForest
@@ -52,27 +52,36 @@ class _Batch(NamedTuple):
     is_proved: np.ndarray
 
 
-def solve_batch(
-    prepared: Prepared, run: Run, features: np.ndarray, held: Points, limits: tuple[float, float]
-) -> Outcomes:
-    """See `PreparedSolver.solve_many`. The limits are on each solve's nodes and on memory."""
-    problem, forest = prepared.problem, prepared.forest
-    (node_limit, memory_limit), features = limits, np.asarray(features, np.int64)
-    n_solves, is_free = len(held.cell), np.ones(len(problem.cells.integer), bool)
-    is_free[features] = False
-    setup = set_up(prepared, is_free)
+def new_builder(
+    prepared: Prepared, setup: Setup, limits: tuple[float, float], most_work: float
+) -> tuple[Builder, Thread]:
+    """Space for one solve after the other, each with these limits on nodes and memory."""
+    forest, (node_limit, memory_limit) = prepared.forest, limits
     n_entries = len(setup.root.leaves) * (len(setup.root.axes) - 1)
     n_entries = int(min(n_entries, _MOST_ENTRIES, memory_limit / (2 * BYTES_PER_ENTRY)))
     listing = new_listing(forest, setup.root, prepared.axes.start[-1], n_entries)
     root, sort = with_space_for(setup.root, forest, n_entries)
     marks = np.array([(0,) * len(root), tuple(map(len, root))], MARK)
-    builder = _Builder(forest, listing, sort, root, marks, whole_branch(np.inf), new_table(root))
+    builder = Builder(forest, listing, sort, root, marks, whole_branch(np.inf), new_table(root))
     thread = new_thread(
         root, setup.scaled, min(8 * root.nbytes, memory_limit / 2), len(root.segments)
     )
     probe = thread.stack.probe
-    probe["most_work"], probe["most_nodes"] = _SOLVE_WORK, min(node_limit, 2**62)
+    probe["most_work"], probe["most_nodes"] = most_work, min(node_limit, 2**62)
     probe["stall"] = _STALL
+    return builder, thread
+
+
+def solve_batch(
+    prepared: Prepared, run: Run, features: np.ndarray, held: Points, limits: tuple[float, float]
+) -> Outcomes:
+    """See `PreparedSolver.solve_many`. The limits are on each solve's nodes and on memory."""
+    problem, forest = prepared.problem, prepared.forest
+    features = np.asarray(features, np.int64)
+    n_solves, is_free = len(held.cell), np.ones(len(problem.cells.integer), bool)
+    is_free[features] = False
+    setup = set_up(prepared, is_free)
+    builder, thread = new_builder(prepared, setup, limits, _SOLVE_WORK)
 
     outcomes = Outcomes.unproved(n_solves, len(is_free))
     cell, x = outcomes.points
@@ -102,7 +111,7 @@ def solve_batch(
 def _solve_some(
     batch: _Batch,
     first: int,
-    builder: _Builder,
+    builder: Builder,
     stack: Stack,
     scratch: Scratch,
     constrained: Constrained | None,
@@ -130,7 +139,7 @@ def _solve_some(
 def _solve_one(
     batch: _Batch,
     solve: int,
-    builder: _Builder,
+    builder: Builder,
     stack: Stack,
     scratch: Scratch,
     constrained: Constrained | None,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Protocol, Unpack
 
 import joblib
 import numpy as np
@@ -18,12 +18,12 @@ from treeopt.explore.many.contexts import Contexts
 from treeopt.explore.many.parallel import Broadcast, Method, solve_chunks
 from treeopt.explore.many.worker import Chunk, Worker
 from treeopt.explore.series import Series
-from treeopt.explore.table import CODES, PENDING, AnswerTable
+from treeopt.explore.table import CODES, AnswerTable
 from treeopt.model.table import Table
 from treeopt.solve.options import Options
 from treeopt.solve.task import read_statement
 
-_BATCH_CHUNK, _SINGLE_CHUNK = 1024, 16  # the most rows in a chunk, by the way it is solved
+_SINGLE_CHUNK = 16  # the most rows in a chunk that is solved row by row
 _CHUNKS_PER_JOB = 4
 
 
@@ -110,6 +110,11 @@ def optimize_many(
     return series.finish(frame)
 
 
+class Rows(Protocol):
+    def encoded(self, rows: np.ndarray, /) -> np.ndarray:
+        """What a worker needs to know of the rows at these positions."""
+
+
 def share_cores(run: Run, n_jobs: int | None, threads: int | None) -> tuple[int, Run]:
     """The number of workers, and the run for each, given the user's `n_jobs` and `threads`."""
     count = joblib.effective_n_jobs(n_jobs)
@@ -118,32 +123,35 @@ def share_cores(run: Run, n_jobs: int | None, threads: int | None) -> tuple[int,
 
 def solve_rows(
     series: Series,
-    contexts: Contexts,
-    worker: Worker,
+    contexts: Rows,
+    worker: Any,
     table: AnswerTable,
     n_jobs: int,
     in_batches: bool = True,
 ) -> None:
-    """Enter the answers of a table's pending rows, until the series is stopped."""
+    """Enter the answers of a table's pending rows, until the series is stopped.
+
+    The worker has a `batch_size`, and the two ways to solve a chunk that `Worker` has.
+    """
     scheduler = _Scheduler(series, contexts, Broadcast(worker), table, n_jobs)
     # Easy rows go first, so that under a time limit no hard row keeps them waiting.
     if in_batches:
-        scheduler.solve(Worker.solve_in_batches, min(_BATCH_CHUNK, worker.batches.largest))
-    scheduler.solve(Worker.solve_singly, _SINGLE_CHUNK)
+        scheduler.solve(type(worker).solve_in_batches, worker.batch_size)
+    scheduler.solve(type(worker).solve_singly, _SINGLE_CHUNK)
 
 
 class _Scheduler(NamedTuple):
     """Hands out the pending rows of a table in chunks, and enters their answers."""
 
     series: Series
-    contexts: Contexts
+    contexts: Rows
     broadcast: Broadcast
     table: AnswerTable
     n_jobs: int
 
     def solve(self, method: Method, chunk_size: int) -> None:
-        series, table, count = self.series, self.table, self.contexts.n_rows
-        pending = np.flatnonzero(table.status == PENDING)
+        series, table, count = self.series, self.table, len(self.table.status)
+        pending = np.flatnonzero(table.is_pending)
         if not len(pending) or series.is_stopped:
             return
         chunks = cut_chunks(series, self.contexts, pending, chunk_size, self.n_jobs)
@@ -153,12 +161,12 @@ class _Scheduler(NamedTuple):
                 table.put(rows, part)
                 if (part.status == CODES[Status.INTERRUPTED]).any():
                     raise KeyboardInterrupt
-                done += np.count_nonzero(part.status != PENDING)
-                series.show(done / count, f"{done:,} of {count:,} contexts")
+                done += int((~part.is_pending).sum())
+                series.show(done / count, f"{done:,} of {count:,} rows")
 
 
 def cut_chunks(
-    series: Series, contexts: Contexts, rows: np.ndarray, size: int, n_jobs: int
+    series: Series, contexts: Rows, rows: np.ndarray, size: int, n_jobs: int
 ) -> Iterator[Chunk]:
     """The rows in chunks of at most `size`, until the series is stopped."""
     if n_jobs > 1:

@@ -15,6 +15,7 @@ from treeopt.explore.table import CODES, PENDING, AnswerTable, as_row
 from treeopt.problem.cells import has_slope, locate
 from treeopt.solve.prepared import Held, PreparedTask
 
+_MOST_ROWS = 1024  # in a chunk that is solved in batches
 _REMEMBERED = 1 << 18  # numbers kept so that contexts in the same cells share a solve
 
 
@@ -43,6 +44,7 @@ class Worker:
         self._is_sloped = has_slope(problem)[held]
         self._remembered: dict[bytes, tuple[Any, ...]] = {}
         self.batches = Batches(len(problem.allowed))
+        self.batch_size = min(_MOST_ROWS, self.batches.largest)
 
     def solve_in_batches(self, chunk: Chunk) -> AnswerTable:
         """Solve the rows that the solver finds easy, and leave the others pending."""

@@ -1,0 +1,1 @@
+"""`counterfactuals`: for each row of a table, the least change that reaches a target."""

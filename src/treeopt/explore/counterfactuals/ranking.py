@@ -1,0 +1,112 @@
+"""Several answers for a row, each of which leaves alone a feature that every nearer one changes.
+
+If the nearest input changes all that an earlier answer does, the problem splits into one part for
+each of those features, in which it is frozen. All rows take these steps together, so that their
+solves share batches.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.core.run import Status
+from treeopt.explore.counterfactuals.moves import Origins
+from treeopt.explore.counterfactuals.sloped import changed
+from treeopt.explore.table import CODES, PENDING, AnswerTable
+
+_Features = frozenset[int]
+
+
+class _Part(NamedTuple):
+    """The nearest input with some more features frozen."""
+
+    distance: float
+    order: int
+    frozen: _Features
+    changes: _Features
+    fields: tuple[Any, ...]  # its row of an `AnswerTable`
+
+
+def ranked(
+    solve: Callable[[Origins], AnswerTable], origins: Origins, k: int, is_given: np.ndarray
+) -> AnswerTable:
+    """Up to `k` answers for each row, along a second axis. Those that it lacks are infeasible."""
+    if k == 1:
+        return AnswerTable(*(field[:, None] for field in solve(origins)))
+    table = AnswerTable.blank((len(origins.values), k), len(is_given))
+    rankings = [_Ranking(AnswerTable(*fields)) for fields in zip(*table, strict=True)]
+    while asked := [(row, own) for row, r in enumerate(rankings) for own in r.next_parts()]:
+        parts = origins.at(np.array([row for row, _ in asked]))
+        for is_frozen, (_, frozen) in zip(parts.is_frozen, asked, strict=True):
+            is_frozen[list(frozen)] = True
+        found = solve(parts)
+        is_changed = changed(parts.values, found.x) & is_given
+        for (row, frozen), flags, *fields in zip(asked, is_changed, *found, strict=True):
+            rankings[row].add(frozen, frozenset(np.flatnonzero(flags).tolist()), tuple(fields))
+        if (found.status == CODES[Status.INTERRUPTED]).any():
+            table.close(Status.INTERRUPTED, -1.0)
+            break
+    return table
+
+
+class _Ranking:
+    """One row's answers so far, and the parts that may hold the next."""
+
+    def __init__(self, table: AnswerTable) -> None:
+        self._table, self._answers = table, list[_Features]()
+        self._parts, self._seen, self._order = list[_Part](), set[_Features](), itertools.count()
+        self._stop: int | None = None  # the status of a solve that a limit cut short
+        self._bound = np.inf  # of the solves that ended without a proof
+
+    def add(self, frozen: _Features, changes: _Features, fields: tuple[Any, ...]) -> None:
+        status, distance, bound, _ = fields
+        if status not in (CODES[Status.OPTIMAL], CODES[Status.INFEASIBLE]):
+            self._bound = min(self._bound, np.nan_to_num(bound))
+            is_gap = status == CODES[Status.GAP_LIMIT]
+            self._stop = self._stop if is_gap or self._stop == PENDING else status
+        if not np.isnan(distance):
+            heapq.heappush(self._parts, _Part(distance, next(self._order), frozen, changes, fields))
+
+    def next_parts(self) -> set[_Features]:
+        """Enter the answers that are certain, and say which parts must be solved next."""
+        if not self._seen:
+            self._seen.add(frozenset())
+            return {frozenset()}
+        table, answers = self._table, self._answers
+        while self._parts and len(answers) < len(table.status) and self._stop != PENDING:
+            part = self._parts[0]
+            repeated = [earlier for earlier in answers if earlier <= part.changes]
+            if not repeated:
+                self._enter(part)
+                if self._stop is not None:
+                    return set()
+                continue
+            heapq.heappop(self._parts)
+            parts = {part.frozen | {index} for index in min(repeated, key=len)} - self._seen
+            if parts and self._stop is None:
+                self._seen |= parts
+                return parts
+        if self._stop != PENDING:
+            self._end()
+        return set()
+
+    def _enter(self, part: _Part) -> None:
+        status, distance, bound, x = part.fields
+        if self._bound < bound:
+            status, bound = self._stop or CODES[Status.GAP_LIMIT], self._bound
+        self._table.put(len(self._answers), (status, distance, bound, x))
+        self._answers.append(part.changes)
+        if self._stop is not None:
+            self._parts, self._stop = [], None
+            self._end()
+
+    def _end(self) -> None:
+        """Fill the places that are left. A limit that ended the list shows in the first of them."""
+        status = self._table.status
+        left = np.flatnonzero(status == PENDING)
+        status[left] = CODES[Status.INFEASIBLE]
+        if self._stop is not None:
+            self._table.put(left[:1], (self._stop, np.nan, self._bound, np.nan))

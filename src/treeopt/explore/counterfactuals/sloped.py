@@ -1,0 +1,140 @@
+"""The nearest input when a constraint holds the features' own values, as a budget does.
+
+The best value then need not be the nearest of its cell, so each row gets a problem of its own, with
+`distance` as its objective.
+
+A row's own value may lie outside the user's limits, which are for values that change. Such a
+feature first gets the opened limits. If it then changes, the problem splits in two: in one the
+feature stays, and in the other it keeps to the user's limits.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.compiler.domain import Limits, decoded
+from treeopt.compiler.values import by_index
+from treeopt.core.run import Run, Status
+from treeopt.explore.counterfactuals.moves import Origins
+from treeopt.explore.counterfactuals.question import Question
+from treeopt.explore.table import CODES, AnswerTable
+from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.functions import changes, distance, feature
+from treeopt.problem.solver import Solver
+from treeopt.solve.answers import Answer
+from treeopt.solve.prepared import PreparedTask
+
+
+class _Part(NamedTuple):
+    """A part of one row's problem."""
+
+    bound: float
+    order: int
+    constraints: Sequence[Constraint]
+    opened: frozenset[int]  # features
+    staying: frozenset[int]
+
+
+class Sloped:
+    """Finds the nearest inputs that meet any one of some lists of constraints."""
+
+    def __init__(
+        self, question: Question, choices: Sequence[Sequence[Constraint]], solver: Solver
+    ) -> None:
+        self._question, self._choices, self._solver = question, choices, solver
+
+    def solve(self, origins: Origins, run: Run, is_thorough: bool) -> AnswerTable:
+        """No row is easy, so all are left pending unless it `is_thorough`."""
+        table = AnswerTable.blank(*origins.values.shape)
+        for row in range(len(table.status) if is_thorough else 0):
+            table.put(row, self._solve(origins.values[row], origins.is_frozen[row], run))
+            if table.status[row] == CODES[Status.INTERRUPTED]:
+                break
+        return table
+
+    def _solve(self, values: np.ndarray, is_frozen: np.ndarray, run: Run) -> tuple[Any, ...]:
+        question, order = self._question, itertools.count()
+        is_outside = question.is_given & ~question.is_fixed & ~is_frozen & ~self._admits(values)
+        opened, staying = (frozenset(np.flatnonzero(f).tolist()) for f in (is_outside, is_frozen))
+        parts = [_Part(0.0, next(order), choice, opened, staying) for choice in self._choices]
+        status, least, x, bound = Status.OPTIMAL, math.inf, np.full(len(values), np.nan), math.inf
+        while parts and parts[0].bound < least and status.is_conclusive:
+            part = heapq.heappop(parts)
+            answer = self._answer(values, part, run)
+            found = x if answer.point is None else answer.point.x[: len(values)]
+            moved = [] if answer.point is None else changed(values, found).nonzero()[0].tolist()
+            if answer.status not in (Status.OPTIMAL, Status.INFEASIBLE):
+                status = answer.status
+            if index := [index for index in moved if index in part.opened][:1]:
+                part = part._replace(bound=answer.bound, opened=part.opened.difference(index))
+                for stays in (part.staying, part.staying.union(index)):
+                    heapq.heappush(parts, part._replace(order=next(order), staying=stays))
+            elif answer.status != Status.INFEASIBLE:
+                bound = min(bound, max(answer.bound, part.bound))
+                if answer.value < least:
+                    least, x = answer.value, found
+        bound = min([bound, *(part.bound for part in parts)])
+        if bound == math.inf:
+            return CODES[Status.INFEASIBLE], math.nan, math.nan, x
+        return CODES[status], least if least < math.inf else math.nan, bound, x
+
+    def _admits(self, values: np.ndarray) -> np.ndarray:
+        """Which of a row's values lie within the user's limits."""
+        domain, count = self._question.domain, len(values)
+        is_own = domain.feature < count
+        index, low, high = (part[is_own] for part in domain[:3])
+        place = np.where(np.isnan(values), np.inf, values)[index]
+        is_inside = np.bincount(index[(low <= place) & (place <= high)], minlength=count) > 0
+        return is_inside & ~changed(values, domain.kinds.nearest(slice(count), values))
+
+    def _answer(self, values: np.ndarray, part: _Part, run: Run) -> Answer:
+        question, names = self._question, self._question.space.names
+        kinds = question.domain.kinds
+        labelled = decoded(
+            question.space.features, kinds._replace(integer=kinds.categorical), values
+        )
+        row = {names[index]: labelled[index] for index in np.flatnonzero(question.is_given)}
+        weights, norm = question.wishes.weights, question.norm
+        options: dict[str, Any] = {} if norm == 1 else {"norm": "inf" if norm > 2 else 2}
+        objective = distance(row, weights, **options) if norm else changes(row, weights)
+        directed = [
+            feature(names[index]) * sign >= values[index] * sign
+            for index, sign in enumerate(question.direction.tolist())
+            if sign and index not in part.staying
+        ]
+        limits = self._limits(part, {index: labelled[index] for index in part.staying})
+        statement = question.opened._replace(
+            expression=objective, constraints=[*part.constraints, *directed], limits=limits
+        )
+        return PreparedTask(statement.task(), self._solver).solve(run)
+
+    def _limits(self, part: _Part, staying: dict[int, Any]) -> Limits:
+        """The user's limits, but for the features that the part opens or holds."""
+        space, domain = self._question.space, self._question.domain
+        own, opened = self._question.statement.limits, self._question.opened.limits
+        exempt = part.opened | part.staying
+
+        def mixed(given: Any, instead: Any) -> dict[Any, Any]:
+            kept = {i: v for i, v in by_index(space, given, "").items() if i not in exempt}
+            kept |= {i: v for i, v in by_index(space, instead, "").items() if i in part.opened}
+            return {space.names[index]: value for index, value in kept.items()}
+
+        numbers = [f.name for f in space.features if f.categories is None]
+        whole = [name for name in numbers if domain.kinds.integer[space.index(name)]]
+        missing = dict.fromkeys(own.allow_missing), dict.fromkeys(opened.allow_missing)
+        return own._replace(
+            bounds=mixed(own.bounds, opened.bounds),
+            fixed=mixed(own.fixed, {}) | {space.names[i]: value for i, value in staying.items()},
+            integer=tuple(mixed(dict.fromkeys(whole), {})),
+            allow_missing=tuple(mixed(*missing)),
+            step=mixed(own.step, dict.fromkeys(numbers, 0.0)),
+        )
+
+
+def changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Which encoded values differ."""
+    return (before != after) & ~(np.isnan(before) & np.isnan(after))

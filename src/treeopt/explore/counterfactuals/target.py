@@ -1,0 +1,87 @@
+"""One set of constraints on the opened cells, and the ways to meet it within a budget."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from treeopt.compiler.formulas import Formula
+from treeopt.core.run import Run, Status
+from treeopt.core.tolerances import WIDEST_TIE
+from treeopt.problem.cells import cell_features
+from treeopt.problem.edit import Variant
+from treeopt.problem.local_search import LocalSearch
+from treeopt.problem.solver import Solver
+from treeopt.problem.structure import Points, Rows
+from treeopt.search import Search
+from treeopt.search.within import Within
+from treeopt.solve.answers import Answer, meets
+from treeopt.solve.objectives import Objective
+from treeopt.solve.prepared import PreparedTask
+from treeopt.solve.task import Task
+
+_PULLING_GAP = 0.25  # It only breaks ties, so it needs no proof.
+
+
+class Target:
+    """A task that has no objective, and whose rows are constant within each cell."""
+
+    def __init__(self, task: Task, solver: Solver, is_sum: bool) -> None:
+        """With `is_sum` an input costs the sum of its cells' costs, and otherwise the greatest."""
+        prepared = PreparedTask(task, solver)
+        self._task, self._solver, self._problem = task, prepared.solver, prepared.problem
+        self.within: Within | None = None  # solves many rows at once, if they are easy
+        if isinstance(prepared.solver, Search) and prepared.is_plain:
+            self.within = Within(self._problem, is_sum, prepared.solver)
+
+    def solve(self, run: Run, cost: np.ndarray, limit: float = math.inf) -> Answer:
+        """The cells that cost least in all, if within the limit. The answer has no value."""
+        is_open = cost < np.inf
+        problem = Variant(is_open, offset=np.where(is_open, -cost, 0.0)).applied_to(self._problem)
+        if problem is None:
+            return Answer(Status.INFEASIBLE, math.nan, math.inf)
+        # No formula says what cells cost. The worst value leaves the answer its solver's bound.
+        objective = Objective(Formula({}, math.inf), -1.0, Formula({}))
+        task = replace(self._task, objective=objective, problem=problem)
+        run = replace(run, cutoff=-limit * (1 + WIDEST_TIE) - WIDEST_TIE * (limit == 0))
+        return PreparedTask(task, self._solver).solve(run)
+
+    def is_met(self, points: Points) -> np.ndarray:
+        """Whether each input meets the constraints, by the models' own `predict`."""
+        task, is_met = self._task, np.ones(len(points.x), bool)
+        size = 1 if task.adversaries else max(len(is_met), 1)
+        for start in range(0, len(is_met), size):
+            some = slice(start, start + size)
+            evaluator = task.evaluator(Points(points.cell[some], points.x[some]))
+            for requirement in task.requirements:
+                worst = evaluator.lowest(requirement.formula)
+                is_met[some] &= meets(worst, requirement, np.zeros(1))[1]
+        return is_met
+
+    def pulled_back(
+        self, run: Run, cell: np.ndarray, cost: np.ndarray, plain: np.ndarray
+    ) -> np.ndarray:
+        """Cells of which none costs more than the given, and that are cheap by `plain` costs."""
+        rows, search, feature = self._pulling
+        allowed = cost <= cost[cell][feature]
+        if self._task.adversaries or rows.softmax:  # Local search knows neither.
+            found = self.solve(replace(run, gap=_PULLING_GAP), np.where(allowed, plain, np.inf))
+            if found.status == Status.INTERRUPTED:
+                raise KeyboardInterrupt
+            return cell if found.point is None else found.point.cell
+        offset = rows.offset.copy()
+        offset[0] = np.where(allowed, -plain, 0.0)
+        start = Points(cell, np.zeros(len(cell)))
+        return search.improve(start, allowed, rows._replace(offset=offset)).cell
+
+    @cached_property
+    def _pulling(self) -> tuple[Rows, LocalSearch, np.ndarray]:
+        rows = self._problem.rows
+        # The rows allow for the models' rounding. An input that is pulled back keeps clear of it.
+        rounding = [0.0, *(limit.for_link + limit.for_sums for limit in self._task.row_limits)]
+        offset = rows.offset.copy()
+        offset[0] = -1.0
+        rows = rows._replace(constant=rows.constant - 2 * np.array(rounding), offset=offset)
+        problem = self._problem._replace(rows=rows)
+        return rows, LocalSearch(problem), cell_features(problem.cells)
