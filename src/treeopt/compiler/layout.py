@@ -16,12 +16,15 @@ from treeopt.compiler.values import Values
 from treeopt.compiler.writable import Writable
 from treeopt.core.tolerances import FAR
 from treeopt.errors import InputError
+from treeopt.problem.cancel import Lineage
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import concatenated
 from treeopt.problem.reach import Nodes, gather, reach
 from treeopt.problem.structure import Forest
 
 MAX_NODES = 50_000_000
+
+_Places = tuple[np.ndarray, np.ndarray]  # where some trees, and their nodes, stand in their model
 
 
 class Layout:
@@ -72,8 +75,9 @@ class Layout:
         self.cells, self.splits, node_splits, self.after_hole = partition(*self._plan)
         self.cell_feature = cell_features(self.cells)
         self.allowed = np.ones(len(self.cell_feature), bool)
-        forests = map(self._forests, self.sources, node_splits)
-        self.forest = concatenated([forest for some in forests for forest in some])
+        found = [own for some in map(self._forests, self.sources, node_splits) for own in some]
+        self.forest = concatenated([forest for forest, _ in found])
+        self._places = [places for _, places in found]
 
     def without_trees(self, space: Space) -> "Layout":
         """A light copy that holds nothing of the user's but the models, and this `space`.
@@ -82,7 +86,7 @@ class Layout:
         """
         light = copy.copy(self)
         light.space = space
-        del light.resolver, light.limits, light.splits, light.forest
+        del light.resolver, light.limits, light.splits, light.forest, light._places
         return light
 
     def score_weights(self, source: Source, weights: np.ndarray) -> np.ndarray:
@@ -96,6 +100,14 @@ class Layout:
             else:
                 combined.append(1.0 * (basis == weights).all(1) - (basis == -weights).all(1))
         return np.concatenate(combined)
+
+    @property
+    def lineage(self) -> Lineage:
+        """Where the trees came from. There must be some source."""
+        source = np.arange(len(self.sources)).repeat([len(basis) for basis in self._bases.values()])
+        model = np.array([id(own.fitted) for own in self.sources])[source]
+        numbers, origins = map(np.concatenate, zip(*self._places, strict=True))
+        return Lineage(self.forest, numbers, origins, model, source)
 
     @cached_property
     def deviations(self) -> tuple[np.ndarray, np.ndarray]:
@@ -125,16 +137,17 @@ class Layout:
             cells.low < cells.high, cells.start[:-1]
         )
 
-    def _forests(self, source: Source, node_split: np.ndarray) -> list[Forest]:
+    def _forests(self, source: Source, node_split: np.ndarray) -> list[tuple[Forest, _Places]]:
+        """The trees of a source's scores, with their places in the model."""
         trees, basis = source.trees, self._bases[source]
         base = basis @ source.fitted.ensemble.base
         is_scalar = trees.value.shape[1] == 1
-        root, score = trees.root, np.zeros(len(trees.root), np.int32)
+        numbers, score = np.arange(len(trees.root)), np.zeros(len(trees.root), np.int32)
         if is_scalar and basis.shape[1] > 1:
             is_used = basis.sum(axis=0) > 0
-            root = root[is_used[trees.score]]
+            numbers = numbers[is_used[trees.score]]
             score = (is_used.cumsum() - 1).astype(np.int32)[trees.score[is_used[trees.score]]]
-        nodes = Nodes(root, trees.left, trees.right, node_split)
+        nodes = Nodes(trees.root[numbers], trees.left, trees.right, node_split)
         reached = reach(nodes, self.cells, self.splits, self.allowed)
         if is_scalar:
             forests = [gather(reached, node_split, trees.value[:, 0], score, base)]
@@ -145,7 +158,7 @@ class Layout:
             ]
         for forest in forests:
             forest.value[:] *= forest.split < 0
-        return forests
+        return [(forest, (numbers[reached.decided < 0], reached.origin)) for forest in forests]
 
 
 def _score_bases(outputs: Sequence[ModelOutput]) -> dict[Source, np.ndarray]:
