@@ -6,6 +6,7 @@ nav:
   - Constraints: constraints.md
   - Tolerances and windows: tolerances.md
   - Exploring: exploring.md
+  - Fairness and monotonicity: verification.md
   - Supported models: models.md
   - Solvers: solvers.md
   - Embedding: embedding.md

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from treeopt.explore.profile import profile as profile
     from treeopt.explore.sizes import SizeStudy as SizeStudy
     from treeopt.explore.sizes import size_study as size_study
+    from treeopt.explore.verification.monotonicity import monotonicity as monotonicity
+    from treeopt.explore.verification.result import Monotonicity as Monotonicity
+    from treeopt.explore.verification.result import Sensitivity as Sensitivity
+    from treeopt.explore.verification.sensitivity import sensitivity as sensitivity
     from treeopt.explore.window.result import Window as Window
     from treeopt.explore.window.search import window as window
     from treeopt.expressions.algebra import Constraint as Constraint
@@ -62,6 +66,7 @@ _MODULES = {
     "InputError": "errors",
     "Interrupted": "errors",
     "Interval": "model.ranges",
+    "Monotonicity": "explore.verification.result",
     "NoSolutionError": "errors",
     "OptimalTreeClassifier": "optimal_tree.classifier",
     "Plan": "explore.allocate.plan",
@@ -69,6 +74,7 @@ _MODULES = {
     "Result": "solve.result",
     "SCIP": "backends",
     "Search": "search",
+    "Sensitivity": "explore.verification.result",
     "SizeStudy": "explore.sizes",
     "SolverError": "errors",
     "TreeoptError": "errors",
@@ -82,6 +88,7 @@ _MODULES = {
     "embed": "embedding.embed",
     "feature": "expressions.functions",
     "formulate": "embedding.formulate",
+    "monotonicity": "explore.verification.monotonicity",
     "near": "expressions.functions",
     "optimize": "solve.optimize",
     "optimize_many": "explore.many.optimize",
@@ -89,6 +96,7 @@ _MODULES = {
     "prediction": "expressions.functions",
     "predicts": "expressions.functions",
     "profile": "explore.profile",
+    "sensitivity": "explore.verification.sensitivity",
     "size_study": "explore.sizes",
     "total": "expressions.functions",
     "what_changes": "explore.counterfactuals.advice",

@@ -241,6 +241,11 @@ def _text(value: Any) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
+def short_text(value: Any) -> str:
+    """A name or a feature's value, for a table."""
+    return _shortened(_text(value))
+
+
 def _shortened(text: str) -> str:
     text = text if text.isprintable() else repr(text)
     return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."

@@ -1,0 +1,1 @@
+"""Questions about two inputs of one model: `sensitivity` and `monotonicity`."""

@@ -1,0 +1,136 @@
+"""A model at two inputs that differ only in some features, and the tasks that compare them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from treeopt.compiler.formulas import Formula, Requirement
+from treeopt.compiler.layout import Layout
+from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.second_input import TwoInputs
+from treeopt.core.run import Run, Status
+from treeopt.errors import InputError
+from treeopt.explore.series import Series
+from treeopt.explore.verification.result import Witness
+from treeopt.expressions.functions import prediction
+from treeopt.solve.answers import Answer
+from treeopt.solve.change import CURVES, Change
+from treeopt.solve.objectives import Objective, as_objective
+from treeopt.solve.prepared import PreparedTask
+from treeopt.solve.task import Task, read_statement
+
+NO_OBJECTIVE = Objective(Formula({}), 1.0, Formula({}))
+
+
+class Pair:
+    """Both inputs lie within the user's bounds and meet the user's constraints.
+
+    Attributes
+    ----------
+    outputs : tuple of ModelOutput
+        The prediction at the first input, and at the second.
+    requirements : list of Requirement
+        The constraints, for both inputs.
+    of_second : list of Requirement
+        Those of them that read a feature of the second input which the first does not share.
+    """
+
+    def __init__(
+        self, series: Series, model: Any, features: Sequence[Any], argument: str, raw: bool
+    ) -> None:
+        """`argument` is the name under which the user gave the features."""
+        self.series, arguments = series, dict(series.arguments)
+        if arguments.get("tolerance") is not None:
+            raise InputError(
+                "`tolerance` does not apply when two inputs are compared, since every allowed "
+                "input is covered already. To cover deviations beyond those, widen `bounds`."
+            )
+        scale: dict[str, Any] = {"raw": True} if raw else {}
+        self.expression = prediction(model, arguments.pop("output", None), **scale)
+        self._statement = statement = read_statement(self.expression, **arguments)
+        self.space = statement.space
+        indices = list(dict.fromkeys(self.space.index(key, argument) for key in features))
+        self._check_can_differ(indices, statement.limits.fixed)
+        self.inputs = TwoInputs(self.space, statement.limits, indices)
+        resolvers = self.inputs.first, self.inputs.second
+        self._formulas = [own.formula(self.expression) for own in resolvers]
+        self.outputs = tuple(output for own in self._formulas for output in own.outputs)
+        constraints = statement.constraints
+        self.of_second = [r for own in constraints for r in self.inputs.of_second(own)]
+        self.requirements = [r for own in constraints for r in resolvers[0].requirements(own)]
+        self.requirements += self.of_second
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.inputs.layout(self._formulas, self.requirements)
+
+    def task(self, objective: Objective, requirements: Sequence[Requirement]) -> Task:
+        task = Task.of(self.layout, objective, tuple(self._statement.constraints), requirements)
+        if task.problem is None:
+            self.fail(Status.INFEASIBLE)
+        return task
+
+    def rise(self, sign: float = 1.0) -> Objective:
+        """By how much the prediction rises from the first input to the second, times `sign`."""
+        low, high = self.outputs[:: int(sign)]
+        if high.definition.softmax is None and high.definition.link in CURVES:
+            return Change(self.layout, high, low)
+        return as_objective(self.layout, Formula({high: 1.0, low: -1.0}), 1.0)
+
+    def leads(self, task: Task, sign: float = 1.0) -> Iterator[Task]:
+        """The task with each of some sums of trees as its row 0, in which shared trees cancel.
+
+        The greatest of them is at least the rise of the score, or for a softmax of the log odds.
+        """
+        assert task.problem is not None
+        low, high = (LinkedScore(self.layout, own) for own in self._formulas[:: int(sign)])
+        leads = [high.weights - low.weights]
+        if high.softmax is not None and low.softmax is not None:
+            units, chosen = np.eye(len(high.weights)), high.softmax.chosen
+            rises = units[high.softmax.classes] - units[low.softmax.classes]
+            leads = list(rises[chosen] - np.delete(rises, chosen, axis=0))
+        for weights in leads:
+            rows = task.problem.rows.with_objective_times(0.0)
+            rows.weights[0] = weights
+            yield replace(task, problem=task.problem._replace(rows=rows))
+
+    def any_above(self, cutoff: float) -> Run:
+        """The limits of a solve that asks only whether some input beats the cutoff."""
+        run = self.series.next_run()
+        return replace(run, gap=0.0, absolute_gap=0.0, cutoff=cutoff, first_feasible=True)
+
+    def check_feasible(self) -> None:
+        """Raise if the constraints leave no input, as anything would hold of none."""
+        if self.requirements:
+            prepared = self.series.prepare(self.task(NO_OBJECTIVE, self.requirements))
+            if prepared.solve(self.any_above(-math.inf)).status == Status.INFEASIBLE:
+                self.fail(Status.INFEASIBLE)
+
+    def fail(self, status: Status) -> None:
+        """Raise the error that `optimize` has for one input, where there is none."""
+        self.series.fail(PreparedTask(self._statement.task(), self.series.solver), status)
+
+    def witness(self, answer: Answer) -> Witness | None:
+        """An answer's two inputs, with what the model itself predicts there."""
+        if answer.point is None or answer.evaluator is None:
+            return None
+        predictions = [float(answer.evaluator.part(output)[0]) for output in self.outputs]
+        source, x = self.outputs[0].source, self.inputs.rows(answer.point.x)
+        rows = source.fitted.to_input(source.encoded(x))
+        return Witness(self.space.features, self.layout.kinds, x, rows, predictions)
+
+    def _check_can_differ(self, indices: list[int], fixed: Mapping[Any, Any]) -> None:
+        held, read = set(map(self.space.find, fixed)), self.space.columns(self.space.models[0][1])
+        for index in indices:
+            name = self.space.names[index]
+            if index not in read:
+                raise InputError(f"The model does not read {name!r}, so that has no effect on it.")
+            if index in held:
+                raise InputError(
+                    f"The two inputs are to differ in {name!r}, but it is `fixed`. Leave it out "
+                    "there, or list the values to compare in `bounds`."
+                )
