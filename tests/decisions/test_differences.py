@@ -3,7 +3,8 @@
 import lightgbm
 import numpy as np
 import pytest
-from pair_oracle import LIBRARIES, POINTS, SEEDS, fitted
+from pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, fitted
+from scipy.ndimage import minimum_filter1d
 
 import treeopt
 from treeopt import prediction
@@ -55,6 +56,19 @@ def test_a_difference_is_right_as_the_objective_and_in_a_constraint(library, sol
             )
             result = treeopt.optimize(cost, "min", constraints=[expression >= level], **options)
             assert result.value == (POINTS.a + POINTS.b)[values >= level].min()
+
+
+def test_a_difference_counts_at_its_worst_under_a_tolerance():
+    case, sizes = fitted("lightgbm", "number", 0), ("S", "L")
+    first, second = (prediction(case.model, fixed={"size": size}) for size in sizes)
+    values = np.diff(case.predict(POINTS).reshape(SHAPE)[..., [0, 2]])[..., 0]
+    worst = minimum_filter1d(values, 3, axis=0, mode="nearest")
+    level = np.median(worst) - 1e-6
+    options = {"data": POINTS, "tolerance": {"a": 1}, "threads": 1}
+    assert treeopt.optimize(second - first, **options).value == pytest.approx(worst.max())
+    result = treeopt.optimize(first - second, constraints=[second - first >= level], **options)
+    highest = -minimum_filter1d(-values, 3, axis=0, mode="nearest")
+    assert result.value == pytest.approx(-highest[worst >= level].min())
 
 
 def test_shared_trees_need_no_search():

@@ -16,10 +16,11 @@ from treeopt.compiler.values import Values
 from treeopt.compiler.writable import Writable
 from treeopt.core.tolerances import FAR
 from treeopt.errors import InputError
-from treeopt.problem.cancel import Lineage
+from treeopt.problem.cancel import Cancelling, Lineage
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import concatenated
 from treeopt.problem.reach import Nodes, gather, reach
+from treeopt.problem.solver import Solver
 from treeopt.problem.structure import Forest
 
 MAX_NODES = 50_000_000
@@ -101,13 +102,14 @@ class Layout:
                 combined.append(1.0 * (basis == weights).all(1) - (basis == -weights).all(1))
         return np.concatenate(combined)
 
-    @property
-    def lineage(self) -> Lineage:
-        """Where the trees came from. There must be some source."""
+    def cancelling(self, solver: Solver) -> Solver:
+        """The solver, made to cancel what two sources share in problems on this layout."""
+        if len(self.sources) < 2:
+            return solver
         source = np.arange(len(self.sources)).repeat([len(basis) for basis in self._bases.values()])
         model = np.array([id(own.fitted) for own in self.sources])[source]
         numbers, origins = map(np.concatenate, zip(*self._places, strict=True))
-        return Lineage(self.forest, numbers, origins, model, source)
+        return Cancelling(solver, Lineage(self.forest, numbers, origins, model, source))
 
     @cached_property
     def deviations(self) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,11 @@ class Lineage(NamedTuple):
 
 @dataclass(frozen=True)
 class Cancelling:
-    """A solver that cancels shared trees and subtrees before another solver sees them."""
+    """A solver that cancels shared trees and subtrees before another solver sees them.
+
+    A problem may have more scores and splits than the lineage, and a split may have moved to other
+    cells. But its first scores must be the lineage's trees on the splits of the same numbers.
+    """
 
     solver: Solver
     lineage: Lineage

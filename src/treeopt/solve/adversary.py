@@ -37,7 +37,7 @@ class Adversary:
         negated = tuple(term._replace(row=0, sign=-term.sign) for term in softmax)
         rows = Rows(np.zeros(1), -weights[None], zeros, zeros - offset, negated)
         self.problem = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
-        self._feature = layout.cell_feature
+        self._feature, self._cancelling = layout.cell_feature, layout.cancelling
         self._first, self._last = layout.deviations  # for each cell, the ends of its deviations
         self._chosen, self._copies = layout.tolerances.feature, layout.tolerances.copies
         self.scores = weights != 0  # which of them the level reads
@@ -110,7 +110,7 @@ class Adversary:
 
     @cached_property
     def _solver(self) -> PreparedSolver:
-        return WithoutOutliers(Search()).prepare(self.problem)
+        return self._cancelling(WithoutOutliers(Search())).prepare(self.problem)
 
 
 @lean_kernel

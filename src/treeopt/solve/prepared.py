@@ -13,7 +13,6 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, SUM_ROUNDING
 from treeopt.errors import SolverError
 from treeopt.problem.bounds import far_cells, row_range
-from treeopt.problem.cancel import Cancelling
 from treeopt.problem.cells import cell_features, locate
 from treeopt.problem.edit import Variant
 from treeopt.problem.forest import evaluate
@@ -185,10 +184,7 @@ class PreparedTask:
 
     def _prepare(self, problem: Problem) -> PreparedSolver:
         task = self.task
-        solver: Solver = WithoutOutliers(self.solver)
-        if len(task.layout.sources) > 1 and task.adversaries is None:
-            solver = Cancelling(solver, task.layout.lineage)
-        solver = task.objective.solver(solver)
+        solver = task.objective.solver(task.layout.cancelling(WithoutOutliers(self.solver)))
         if task.adversaries is not None:
             solver = RobustSolver(solver, task.objective, task.adversaries)
         return ScaleByScale(solver, task.units.sizes, task.close_ends).prepare(problem)
