@@ -113,7 +113,7 @@ def as_veritas_trees(ensemble: Any, weights: np.ndarray) -> Any:
     source, trees = ensemble.trees, veritas.AddTree(1, veritas.AddTreeType.REGR)
     trees.set_base_score(0, ensemble.base @ weights)
     left, right, feature = source.left.tolist(), source.right.tolist(), source.feature.tolist()
-    above, value = np.nextafter(source.cut, np.inf).tolist(), source.value[:, 0].tolist()
+    above, value = np.nextafter(source.threshold, np.inf).tolist(), source.value[:, 0].tolist()
     for root, weight in zip(source.root.tolist(), weights[source.score].tolist(), strict=True):
         if not weight:
             continue
