@@ -104,7 +104,10 @@ def veritas_radius(model: Any, rows: np.ndarray, limit: float) -> Peer:
 
     ensemble = adapters.read(model).ensemble
     classes, is_split = ensemble.decide_encoded(rows), ensemble.trees.left >= 0
-    cuts = ensemble.trees.feature[is_split], np.nextafter(ensemble.trees.threshold[is_split], np.inf)
+    cuts = (
+        ensemble.trees.feature[is_split],
+        np.nextafter(ensemble.trees.threshold[is_split], np.inf),
+    )
     feature, cut = np.unique(cuts, axis=1)
     feature, used = feature.astype(int), np.unique(feature).astype(int).tolist()
     leads = {
@@ -195,7 +198,9 @@ def load_case(folder: Path, name: str) -> Case:
     table = table.droplevel(1, axis=1)
     labels = pd.factorize(table.loc[:, kinds == "T"].iloc[:, 0], sort=True)[0]
     kinds = kinds[(kinds != "T") & (table.nunique() > 1)]
-    kinds = pd.concat([kinds[kinds == "E"], kinds[kinds != "E"]])  # the order of the encoded columns
+    kinds = pd.concat(
+        [kinds[kinds == "E"], kinds[kinds != "E"]]
+    )  # the order of the encoded columns
     readers = {
         "B": lambda column: pd.factorize(column, sort=True)[0],
         "D": lambda column: column.astype(int),

@@ -75,6 +75,15 @@ class LocalSearch:
         _improve(self._linear(allowed, rows), point, self._scratch())
         return point
 
+    def pull_back(self, cell: np.ndarray, cost: np.ndarray, plain: np.ndarray) -> None:
+        """Improve many points in place, each with its own `plain` costs of the cells as row 0.
+
+        No feature moves to a cell of greater `cost`. Both have the shape (points, cells).
+        """
+        linear = self._linear(self._problem.allowed.copy(), None)
+        linear = linear._replace(offset=linear.offset.copy(), has_terms=self._has_terms | True)
+        _pull_back(linear, Points(cell, np.zeros(cell.shape)), cost, plain, self._scratch())
+
     def changes(self, cell: np.ndarray) -> np.ndarray:
         """How the scores change if one feature alone moves to each cell; shape (cells, scores)."""
         problem, point = self._problem, Points(cell.astype(np.int32), np.zeros(len(cell)))
@@ -115,6 +124,24 @@ def _trace_lines(linear: _Linear, point: Points, scratch: _Scratch, changes: np.
             for cell in range(first, linear.cells.start[feature + 1]):
                 change += scratch.line[cell - first, score]
                 changes[cell, score] = change
+
+
+@lean_kernel
+def _pull_back(
+    linear: _Linear, points: Points, cost: np.ndarray, plain: np.ndarray, scratch: _Scratch
+) -> None:
+    start = linear.cells.start
+    for index in range(len(cost)):
+        point = Points(points.cell[index], points.x[index])
+        for feature in range(len(point.cell)):
+            own = point.cell[feature]
+            for cell in range(np.uint32(start[feature]), np.uint32(start[feature + 1])):
+                is_allowed = (cost[index, cell] <= cost[index, own]) & (
+                    plain[index, cell] <= plain[index, own]
+                )
+                linear.allowed[cell] = is_allowed
+                linear.offset[0, cell] = -plain[index, cell] if is_allowed else 0.0
+        _improve(linear, point, scratch)
 
 
 @lean_kernel

@@ -53,9 +53,12 @@ class _Batch(NamedTuple):
 
 
 def new_builder(
-    prepared: Prepared, setup: Setup, limits: tuple[float, float], most_work: float
+    prepared: Prepared, setup: Setup, limits: tuple[float, float], most_work: float, copies: int
 ) -> tuple[Builder, Thread]:
-    """Space for one solve after the other, each with these limits on nodes and memory."""
+    """Space for one solve after the other, each with these limits on nodes and memory.
+
+    The pool holds so many `copies` of the largest root.
+    """
     forest, (node_limit, memory_limit) = prepared.forest, limits
     n_entries = len(setup.root.leaves) * (len(setup.root.axes) - 1)
     n_entries = int(min(n_entries, _MOST_ENTRIES, memory_limit / (2 * BYTES_PER_ENTRY)))
@@ -64,7 +67,7 @@ def new_builder(
     marks = np.array([(0,) * len(root), tuple(map(len, root))], MARK)
     builder = Builder(forest, listing, sort, root, marks, whole_branch(np.inf), new_table(root))
     thread = new_thread(
-        root, setup.scaled, min(8 * root.nbytes, memory_limit / 2), len(root.segments)
+        root, setup.scaled, min(copies * root.nbytes, memory_limit / 2), len(root.segments)
     )
     probe = thread.stack.probe
     probe["most_work"], probe["most_nodes"] = most_work, min(node_limit, 2**62)
@@ -81,7 +84,7 @@ def solve_batch(
     n_solves, is_free = len(held.cell), np.ones(len(problem.cells.integer), bool)
     is_free[features] = False
     setup = set_up(prepared, is_free)
-    builder, thread = new_builder(prepared, setup, limits, _SOLVE_WORK)
+    builder, thread = new_builder(prepared, setup, limits, _SOLVE_WORK, 8)
 
     outcomes = Outcomes.unproved(n_solves, len(is_free))
     cell, x = outcomes.points

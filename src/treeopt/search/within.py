@@ -11,7 +11,7 @@ import numpy as np
 from treeopt.core.clock import Clock
 from treeopt.core.jit import inlined, lean_kernel, signed, subkernel
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, WIDEST_TIE
-from treeopt.problem.edit import with_rows
+from treeopt.problem.local_search import LocalSearch
 from treeopt.problem.structure import Problem, Rows
 from treeopt.search import Search
 from treeopt.search.batch import Builder, new_builder
@@ -26,6 +26,7 @@ from treeopt.search.root import fill_root
 from treeopt.search.rows import ScaledRows, scale_rows
 
 _SOLVE_WORK = 5 * PAUSE_WORK  # Past this, local search and cuts are likely to pay for a full solve.
+_COPIES = 48  # of the root, in the pool. Nodes shrink slowly until there is an input to beat.
 _WORK_PER_TREE, _WORK_PER_ENTRY, _WORK_PER_SLOT = 0.1, 0.03, 0.005  # of building a root
 
 _SLOT = record(
@@ -69,22 +70,33 @@ class _Space(NamedTuple):
 
 
 class Within:
-    """Searches a problem that has no slopes and no objective of its own.
+    """Searches a problem with some constraints, but no slopes and no objective.
 
     With `is_sum`, a search finds the input whose cells cost least in all, if that is within its
     limit. Otherwise it finds any input of which no single cell costs more than the limit.
     """
 
     def __init__(self, problem: Problem, is_sum: bool, solver: Search) -> None:
-        rows = problem.rows
+        self._rows = rows = problem.rows
         if not is_sum and len(rows.constant) == 2 and not (rows.softmax or rows.offset.any()):
             # One constraint is met if its greatest value is 0 or more, which needs no master LP.
             lifted = {name: getattr(rows, name)[1:] for name in Rows._fields[:4]}
             problem = problem._replace(rows=rows._replace(**lifted))
-        elif len(rows.constant) == 1:  # Only the search under constraints reads the costs.
-            problem = with_rows(problem, np.ones(1))
         self._prepared, self._is_sum = prepare(problem), is_sum
         self._limits = solver.node_limit, solver.memory_limit
+
+    def pull_back(
+        self, cell: np.ndarray, cost: np.ndarray, plain: np.ndarray, margin: np.ndarray
+    ) -> None:
+        """See `LocalSearch.pull_back`. Each row stays `margin` above 0; none may be a softmax."""
+        problem, standard = self._prepared[:2]
+        weights = standard.weights
+        if standard.is_unconstrained:
+            weights = np.vstack((0 * weights, weights))
+        rows = self._rows._replace(constant=self._rows.constant - margin, weights=weights)
+        LocalSearch(problem._replace(forest=standard.forest, rows=rows)).pull_back(
+            cell, cost, plain
+        )
 
     def searcher(self) -> "Searcher":
         """Space for one thread's searches."""
@@ -105,7 +117,7 @@ class Within:
         if setup.scaled is not None:
             setup = setup._replace(scaled=setup.scaled._replace(features=np.arange(n_features)))
         nodes = np.inf if node_limit is None else node_limit
-        builder, thread = new_builder(prepared, setup, (nodes, memory_limit), _SOLVE_WORK)
+        builder, thread = new_builder(prepared, setup, (nodes, memory_limit), _SOLVE_WORK, _COPIES)
         thread.stack.probe["stops_at_input"] = not self._is_sum
         root = builder.root
         scratch = np.empty(len(slots), _REACH), np.empty(len(root.leaves)), root.decided.copy()

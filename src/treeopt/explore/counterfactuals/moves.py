@@ -48,7 +48,7 @@ class Moves:
         assert task.problem is not None
         self._cells, self._allowed = task.problem.cells, task.problem.allowed
         self._count, self._is_given = len(question.is_given), question.is_given
-        self._is_fixed = question.is_fixed
+        self._is_fixed, self.n_cells = question.is_fixed, len(self._allowed)
         low, high, self._usual = np.full((3, len(self._allowed)), np.nan)
         is_offered = np.zeros(len(self._allowed), bool)
         if (offered := _offered(question, task)) is not None:

@@ -66,15 +66,16 @@ class Bracket:
 class Nearest:
     """Finds the nearest inputs that meet any one of some tasks, which share a layout."""
 
-    def __init__(self, question: Question, tasks: Sequence[Task], solver: Solver) -> None:
+    def __init__(
+        self, question: Question, moves: Moves, tasks: Sequence[Task], solver: Solver
+    ) -> None:
         self._norm, self._is_sum = question.norm, question.norm < math.inf
-        self._moves = Moves(question, tasks[0])
+        self._moves = moves
         self._targets = [Target(task, solver, self._is_sum) for task in tasks]
         self._n_features, weights = len(tasks[0].layout.cells.integer), question.term.step
         self._step = float(self._norm == 0 and (weights % 1 == 0).all())
         # Then a feature may move further than it needs to, at no cost.
         self._has_slack = self._norm in (0, math.inf) or not weights[question.is_given].all()
-        self.n_cells = len(tasks[0].layout.allowed)
 
     def solve(self, origins: Origins, run: Run, is_thorough: bool) -> AnswerTable:
         """Unless it `is_thorough`, the rows that are not easy are left pending."""
@@ -191,29 +192,20 @@ class Nearest:
         self, bracket: Bracket, rows: np.ndarray, origins: Origins, table: AnswerTable, run: Run
     ) -> np.ndarray:
         """Enter the best inputs of some rows in the table, and say which the models accept."""
-        is_met = np.zeros(len(bracket.upper), bool)
+        is_met = np.zeros(len(rows), bool)
         for index in np.unique(bracket.target[rows]).tolist():
-            target, own = self._targets[index], rows[bracket.target[rows] == index]
-            choices = [bracket.cell.copy()]
+            target, places = self._targets[index], np.flatnonzero(bracket.target[rows] == index)
+            own = rows[places]
+            choices = [bracket.cell[own]]
             if self._has_slack:
-                choices.insert(0, self._pulled_back(bracket, own, origins, run))
+                plain = self._moves.costs(origins.at(own), is_plain=True)
+                choices.insert(0, target.pulled_back(run, choices[0], bracket.cost[own], plain))
             for cell in choices:
-                x = self._moves.inputs(origins.values[own], cell[own])
-                is_met[own] = is_good = target.is_met(Points(cell[own], x))
-                table.x[own[is_good]], own = x[is_good, : table.x.shape[1]], own[~is_good]
-        return is_met[rows]
-
-    def _pulled_back(
-        self, bracket: Bracket, rows: np.ndarray, origins: Origins, run: Run
-    ) -> np.ndarray:
-        """The bracket's cells, with the needless part of some rows' changes taken back."""
-        cell = bracket.cell.copy()
-        for row, plain in zip(
-            rows, self._moves.costs(origins.at(rows), is_plain=True), strict=True
-        ):
-            target, cost = self._targets[bracket.target[row]], bracket.cost[row]
-            cell[row] = target.pulled_back(run, cell[row], cost, plain)
-        return cell
+                left = ~is_met[places]
+                x = self._moves.inputs(origins.values[own[left]], cell[left])
+                is_met[places[left]] = is_good = target.is_met(Points(cell[left], x))
+                table.x[own[left][is_good]] = x[is_good, : table.x.shape[1]]
+        return is_met
 
 
 @lean_kernel

@@ -62,7 +62,7 @@ class Question:
         arguments = {**arguments, "constraints": required, "held": (table, keys)}
         statement = read_statement(prediction(model), "min", **arguments)
         space = self.space = statement.space
-        self._fitted = space.fitted(model)
+        self.fitted = space.fitted(model)
         self._seeks_other_class = target is None
         if is_label:
             self._check_label(target)
@@ -86,7 +86,7 @@ class Question:
         """For each row, the index of the class that it must leave, or ANY_CLASS."""
         if not self._seeks_other_class:
             return np.full(len(self.values), ANY_CLASS)
-        return self._fitted.decide(self.values[:, self.space.columns(self._fitted)])
+        return self.fitted.decide(self.values[:, self.space.columns(self.fitted)])
 
     @cached_property
     def order(self) -> np.ndarray:
@@ -98,9 +98,10 @@ class Question:
         rows = self.order[places]
         return np.column_stack((self.values[rows], self.classes[rows]))
 
+    @cached_property
     def decisions(self) -> list[Constraint]:
         """For each class, that the model predicts it."""
-        return [predicts(self.model, label) for label in self._fitted.ensemble.classes or ()]
+        return [predicts(self.model, label) for label in self.fitted.ensemble.classes or ()]
 
     @cached_property
     def opened(self) -> Statement:
@@ -133,7 +134,7 @@ class Question:
         return self.is_immutable | (np.isnan(values) & (self.direction != 0))
 
     def _check_label(self, label: Hashable | None) -> None:
-        ensemble = self._fitted.ensemble
+        ensemble = self.fitted.ensemble
         if ensemble.decision is None:
             raise InputError(
                 f"This {type(self.model).__name__} predicts no single class, so `target` must be "

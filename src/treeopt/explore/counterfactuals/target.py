@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -11,9 +10,8 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import WIDEST_TIE
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import Variant
-from treeopt.problem.local_search import LocalSearch
 from treeopt.problem.solver import Solver
-from treeopt.problem.structure import Points, Rows
+from treeopt.problem.structure import Points
 from treeopt.search import Search
 from treeopt.search.within import Within
 from treeopt.solve.answers import Answer, meets
@@ -32,7 +30,7 @@ class Target:
         prepared = PreparedTask(task, solver)
         self._task, self._solver, self._problem = task, prepared.solver, prepared.problem
         self.within: Within | None = None  # solves many rows at once, if they are easy
-        if isinstance(prepared.solver, Search) and prepared.is_plain:
+        if isinstance(prepared.solver, Search) and prepared.is_plain and task.requirements:
             self.within = Within(self._problem, is_sum, prepared.solver)
 
     def solve(self, run: Run, cost: np.ndarray, limit: float = math.inf) -> Answer:
@@ -62,26 +60,17 @@ class Target:
     def pulled_back(
         self, run: Run, cell: np.ndarray, cost: np.ndarray, plain: np.ndarray
     ) -> np.ndarray:
-        """Cells of which none costs more than the given, and that are cheap by `plain` costs."""
-        rows, search, feature = self._pulling
-        allowed = cost <= cost[cell][feature]
-        if self._task.adversaries or rows.softmax:  # Local search knows neither.
-            found = self.solve(replace(run, gap=_PULLING_GAP), np.where(allowed, plain, np.inf))
+        """For some inputs, cells of no greater `cost` that are also cheap by `plain` costs."""
+        cell = cell.copy()
+        if self.within and not self._problem.rows.softmax:
+            # The rows allow for the models' rounding, and these inputs keep clear of it.
+            rounding = [0.0, *(limit.for_link + limit.for_sums for limit in self._task.row_limits)]
+            self.within.pull_back(cell, cost, plain, 2 * np.array(rounding))
+            return cell
+        feature, run = cell_features(self._problem.cells), replace(run, gap=_PULLING_GAP)
+        for own, costs, plain_costs in zip(cell, cost, plain, strict=True):
+            found = self.solve(run, np.where(costs <= costs[own][feature], plain_costs, np.inf))
             if found.status == Status.INTERRUPTED:
                 raise KeyboardInterrupt
-            return cell if found.point is None else found.point.cell
-        offset = rows.offset.copy()
-        offset[0] = np.where(allowed, -plain, 0.0)
-        start = Points(cell, np.zeros(len(cell)))
-        return search.improve(start, allowed, rows._replace(offset=offset)).cell
-
-    @cached_property
-    def _pulling(self) -> tuple[Rows, LocalSearch, np.ndarray]:
-        rows = self._problem.rows
-        # The rows allow for the models' rounding. An input that is pulled back keeps clear of it.
-        rounding = [0.0, *(limit.for_link + limit.for_sums for limit in self._task.row_limits)]
-        offset = rows.offset.copy()
-        offset[0] = -1.0
-        rows = rows._replace(constant=rows.constant - 2 * np.array(rounding), offset=offset)
-        problem = self._problem._replace(rows=rows)
-        return rows, LocalSearch(problem), cell_features(problem.cells)
+            own[:] = own if found.point is None else found.point.cell
+        return cell
