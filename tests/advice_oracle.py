@@ -14,7 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 LIBRARIES = ["sklearn", "xgboost", "lightgbm", "catboost"]
-KINDS = ["ash", "elm", "oak", "yew"]
+KINDS = ["oak", "ash", "yew", "elm"]
+KIND = pd.CategoricalDtype(KINDS, ordered=True)
 GRID = {"age": range(6), "debt": range(5), "rate": np.arange(4) / 2, "kind": KINDS}
 RANGES = {"age": 5.0, "debt": 4.0, "rate": 1.5}
 
@@ -28,7 +29,7 @@ def fitted(library, n_classes):
     score += rng.normal(0, 0.6, len(data))
     labels = pd.qcut(score, n_classes, labels=False).to_numpy()
     data.loc[rng.random(len(data)) < 0.1, "rate"] = np.nan
-    data = data.astype({"kind": pd.CategoricalDtype(KINDS)})
+    data = data.astype({"kind": KIND})
     size = {"n_estimators": 8, "max_depth": 3, "random_state": 0}
     if library == "sklearn":
         steps = (OneHotEncoder(), ["kind"]), (StandardScaler(), ["age", "debt", "rate"])
@@ -54,6 +55,7 @@ def allowed_inputs(row, options):
     choices = {}
     for name, grid in GRID.items():
         own, values = row[name], list(grid)
+        place = KINDS.index if name == "kind" else float
         if isinstance(bound := options.get("bounds", {}).get(name), tuple):
             values = [value for value in values if bound[0] <= value <= bound[1]]
         elif bound is not None:
@@ -62,13 +64,13 @@ def allowed_inputs(row, options):
         if name in options.get("immutable", ()):
             values = []
         if name in options.get("increase", ()):
-            values = [value for value in values if value > own]
+            values = [value for value in values if place(value) > place(own)]
         if name in options.get("decrease", ()):
-            values = [value for value in values if value < own]
+            values = [value for value in values if place(value) < place(own)]
         fixed = options.get("fixed", {})
         choices[name] = [fixed[name]] if name in fixed else [own, *values]
     inputs = pd.DataFrame(itertools.product(*choices.values()), columns=list(GRID))
-    return inputs.astype(dict.fromkeys(RANGES, float) | {"kind": pd.CategoricalDtype(KINDS)})
+    return inputs.astype(dict.fromkeys(RANGES, float) | {"kind": KIND})
 
 
 def changes(row, inputs):

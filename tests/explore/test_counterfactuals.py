@@ -2,10 +2,18 @@
 
 import os
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from advice_oracle import GRID, LIBRARIES, allowed_inputs, changes, distances, fitted, labels_of
+from grid_oracle import Interrupting
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import make_classification
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import treeopt
 from treeopt import feature as f
@@ -16,7 +24,7 @@ STEPS = {"rate": 0.5}
 LIMITS = [
     {},
     {"immutable": ["kind", "age"], "weights": {"debt": 2.5}},
-    {"increase": ["age"], "decrease": ["debt", "rate"]},
+    {"increase": ["age", "kind"], "decrease": ["debt", "rate"]},
     {"bounds": {"age": (2, 4), "kind": {"elm", "yew"}}, "allow_missing": ["rate"]},
     {"fixed": {"debt": 2}, "weights": {"age": 0, "kind": 0.3}},
 ]
@@ -116,3 +124,156 @@ def test_other_targets_match_enumeration(question, norm, seed):
         options["solver"] = "scip"
         case = target, decides
     compare(model, data, some_rows(data, rng, 3), *case, **options)
+
+
+@pytest.fixture(scope="module")
+def loans():
+    """A booster of continuous features, its data, and some rows that it declines."""
+    inputs, labels = make_classification(400, 6, n_informative=4, random_state=0)
+    data = pd.DataFrame(100 * inputs, columns=["größe", *"bcdef"])
+    model = xgboost.XGBClassifier(n_estimators=25, max_depth=4, n_jobs=1).fit(data, labels)
+    return model, data, data[model.predict(data) == 0][:12]
+
+
+@pytest.mark.parametrize("near", [False, True])
+def test_continuous_answers_are_those_of_optimize_and_survive_rounding(loans, near):
+    model, data, rows = loans
+    rules, rows = [treeopt.near(data, 0.3)] * near, rows[:3]
+    advice = treeopt.counterfactuals(model, rows, 1, data=data, constraints=rules)
+    rules.append(treeopt.predicts(model, 1))
+    for label, row in rows.iterrows():
+        alone = treeopt.optimize(treeopt.distance(row), "min", data=data, constraints=rules)
+        assert advice.distance[label] == pytest.approx(alone.value)
+    is_changed = advice[data.columns] != rows
+    assert model.predict(rows.mask(is_changed, advice[data.columns].round(3))).all()
+
+
+@pytest.mark.parametrize("norm", [0, "inf"])
+def test_a_norm_that_leaves_slack_changes_nothing_needlessly(loans, norm):
+    model, data, rows = loans
+    inputs = treeopt.counterfactuals(model, rows, 1, data=data, norm=norm)[data.columns]
+    assert model.predict(inputs).all()
+    for name in data:
+        halfway = inputs.assign(**{name: rows[name]})[inputs[name] != rows[name]]
+        assert not len(halfway) or not model.predict(halfway).any()
+
+
+def test_rows_that_have_the_target_stay_as_they_are_even_beyond_the_data(loans):
+    model, data, _ = loans
+    rows = 10 * data[:20]
+    rows = rows[model.predict(rows) == 1]
+    advice = treeopt.counterfactuals(model, rows, 1, data=data, step=5, k=2)
+    assert advice.index.tolist() == [(label, 0) for label in rows.index]
+    assert advice.distance.eq(0).all()
+    assert (advice[data.columns].to_numpy() == rows.to_numpy()).all()
+    assert treeopt.what_changes(rows, advice).empty
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_full_solves_agree_with_the_quick_ones(loans, norm):
+    model, data, rows = loans
+    quick = treeopt.counterfactuals(model, rows[:3], data=data, norm=norm)
+    full = treeopt.counterfactuals(model, rows[:3], data=data, norm=norm, solver=Interrupting(999))
+    assert full.distance.tolist() == pytest.approx(quick.distance.tolist())
+
+
+def test_a_row_without_an_answer_costs_no_other_row():
+    model, data = fitted("xgboost", 2)
+    rows = data.loc[[data.rate.isna().idxmax(), data.rate.idxmin()]].assign(age=0, debt=0)
+    for rule in (f("rate") <= 1, f("rate") + f("age") <= 5):
+        advice = treeopt.counterfactuals(model, rows, data=data, immutable="rate", constraints=rule)
+        assert advice.status.tolist() == ["infeasible", "optimal"]
+        assert advice.iloc[0].drop("status").isna().all()
+
+
+def test_every_form_of_table_gives_the_same_answers(loans):
+    model, data, rows = loans
+    plain = treeopt.counterfactuals(model, rows, 1, data=data).reset_index(drop=True)
+    untidy = rows.iloc[:, ::-1].assign(name="Åsa").convert_dtypes().set_axis(["x"] * len(rows))
+    for given in (untidy, rows.to_numpy(), rows.to_numpy().tolist(), rows.iloc[0]):
+        advice = treeopt.counterfactuals(model, given, np.int64(1), data=data)
+        pd.testing.assert_frame_equal(advice.reset_index(drop=True), plain[: len(advice)])
+        assert (
+            len(treeopt.what_changes(given, advice))
+            == (plain[data.columns] != rows.values)[: len(advice)].sum().sum()
+        )
+    with joblib.parallel_config(backend="multiprocessing"):
+        shared = treeopt.counterfactuals(model, rows, 1, data=data, n_jobs=2)
+    pd.testing.assert_frame_equal(shared.reset_index(drop=True), plain)
+
+
+def test_what_changes_lists_each_change_under_its_answer():
+    data = pd.DataFrame({"id": [*"abcd"], "status": [*"xyxy"], "pay": np.float32([0.1, 0.1, 3, 3])})
+    steps = make_column_transformer(("passthrough", ["pay"]), (OneHotEncoder(), ["status"]))
+    model = make_pipeline(steps, RandomForestClassifier(1, bootstrap=False, max_features=None))
+    model.fit(data, [0, 1, 1, 1])
+    rows = pd.DataFrame({"id": "new", "status": "x", "pay": 0.1}, index=["Ann"])
+    with pytest.raises(treeopt.InputError, match="prefix"):
+        treeopt.counterfactuals(model, rows, 1, data=data)
+    advice = treeopt.counterfactuals(model, rows, 1, data=data, step=1, k=3, prefix="new ")
+    assert advice["new id"].tolist() == ["new", "new"]
+    listed = treeopt.what_changes(rows, advice, prefix="new ")
+    assert listed.index.tolist() == [("Ann", 0), ("Ann", 1)]
+    assert listed.to_numpy().tolist() == [["pay", 0.1, 2], ["status", "x", "y"]]
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_limits_and_ctrl_c_keep_the_finished_rows(loans, k):
+    model, data, rows = loans
+
+    def advise(**limits):
+        return treeopt.counterfactuals(model, rows[:5], 1, data=data, k=k, **limits)
+
+    whole = advise()
+    with pytest.raises(treeopt.Interrupted) as caught:
+        advise(solver=Interrupting(2 * k * k))
+    part = caught.value.result
+    assert part.distance[:k].tolist() == pytest.approx(whole.distance[:k].tolist())
+    assert (part.status.iloc[-1], part.bound.iloc[-1]) == ("interrupted", 0)
+    assert (
+        set(advise(time_limit=0).status) == set(advise(time_limit_each=0).status) == {"time_limit"}
+    )
+
+    hurried = advise(solver=treeopt.Search(node_limit=1)).iloc[:, :3]
+    assert "node_limit" in set(hurried.status)
+    first, least = (frame.groupby(level=0).head(1) for frame in (hurried, whole))
+    assert (first.bound <= least.distance + 1e-9).all()
+    assert not (first.distance < least.distance - 1e-9).any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target": "yes"}, "Unknown target 'yes'. The model's classes are 0"),
+        ({"target": [0, 1]}, "one class label for all rows"),
+        (
+            {"immutable": ["age"], "increase": ["age"]},
+            "'age' is in both `immutable` and `increase`",
+        ),
+        ({"increase": "age", "decrease": "age"}, "both `increase` and `decrease`"),
+        ({"immutable": ["agee"]}, "Did you mean 'age'"),
+        ({"increase": ["kind"], "data": None}, "'kind' .* without an order"),
+        ({"rows": lambda rows: rows.drop(columns="debt")}, "`rows` lacks .*debt"),
+        ({"rows": lambda rows: rows.assign(rate=np.inf)}, "position 0 .* infinite .* 'rate'"),
+        ({"norm": 3}, "`norm` must be"),
+        ({"k": 0}, "`k` must be"),
+        ({"output": 1}, "`target`"),
+        ({"weights": {"age": -1}}, "must not be negative"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    model, data = fitted("xgboost", 2)
+    arguments = {"data": data, **arguments}
+    rows = arguments.pop("rows", lambda rows: rows)(data[:3])
+    with pytest.raises(treeopt.InputError, match=message):
+        treeopt.counterfactuals(model, rows, **arguments)
+
+
+def test_a_regressor_needs_constraints_as_its_target():
+    inputs = np.arange(10.0)[:, None]
+    model = GradientBoostingRegressor(n_estimators=1, learning_rate=1, max_depth=9)
+    model.fit(inputs, inputs.ravel())
+    with pytest.raises(treeopt.InputError, match="must be a constraint"):
+        treeopt.counterfactuals(model, inputs)
+    advice = treeopt.counterfactuals(model, inputs, treeopt.prediction(model) >= 6.5, step=1)
+    assert advice.distance.tolist() == [7, 6, 5, 4, 3, 2, 1, 0, 0, 0]

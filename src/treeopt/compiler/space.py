@@ -191,6 +191,15 @@ class Space:
             flags[: self.width] = getattr(self.table, kind)
         return flags
 
+    def ranks(self, index: int) -> np.ndarray | None:
+        """Each label's place, by code, if the feature is an ordered category in `data`."""
+        if self.data is None or self.table is None or not self.table.present[index]:
+            return None
+        dtype = self.data.column(self.table.positions[index]).dtype
+        if not getattr(dtype, "ordered", False):
+            return None
+        return dtype.categories.get_indexer(self.features[index].categories)
+
     def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
         """Some encoded columns of `data`, shape (rows, features); NaN where it has no value."""
         if self.table is None:

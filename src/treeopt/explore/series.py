@@ -107,13 +107,15 @@ class Series:
 class Batches:
     """Cuts work on many points into batches.
 
-    They grow until each takes about a tenth of a second: long enough to share the cost of a call
+    They grow until each takes some tenths of a second: long enough to share the cost of a call
     of `predict`, and short enough for the caller to keep a time limit.
     """
 
-    def __init__(self, cells: int) -> None:
-        self.largest = math.ceil(_BATCH_ENTRIES / cells)
-        self._size = min(_FIRST_BATCH, self.largest)
+    def __init__(
+        self, cells: int, first: int = _FIRST_BATCH, seconds: float = _BATCH_SECONDS
+    ) -> None:
+        self.largest, self._seconds = math.ceil(_BATCH_ENTRIES / cells), seconds
+        self._size = min(first, self.largest)
 
     def of(self, count: int) -> Iterator[slice]:
         start = 0
@@ -122,7 +124,7 @@ class Batches:
             yield slice(start, end)
             rate = (end - start) / max(now() - began, 1e-6)
             if end - start == self._size:
-                self._size = min(math.ceil(rate * _BATCH_SECONDS), self.largest)
+                self._size = min(math.ceil(rate * self._seconds), self.largest)
             start = end
 
 

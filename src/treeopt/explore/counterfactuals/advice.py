@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from treeopt.core.arguments import as_count, as_limit
+from treeopt.core.progress import Progress
 from treeopt.core.run import Status
 from treeopt.errors import InputError
 from treeopt.explore.counterfactuals.question import Question, Wishes
@@ -21,6 +23,7 @@ from treeopt.model.table import Table
 from treeopt.solve.options import Options
 
 _ABOUT = ["distance", "bound", "status"]
+_LISTED = ["row", "feature", "from", "to"]
 
 
 def counterfactuals(
@@ -54,7 +57,8 @@ def counterfactuals(
     weights : dict, optional
         ``{feature: factor}`` on its change; the other features have factor 1.
     immutable, increase, decrease : list, optional
-        The features that cannot change, that may only rise, and that may only fall.
+        The features that cannot change, that may only rise, and that may only fall. A category
+        rises and falls in its order, if it has one in `data`.
     k : int, default=1
         The most answers for a row. Each is the nearest that does not change all the features of an
         earlier one.
@@ -88,6 +92,7 @@ def counterfactuals(
     series, k = Series(options), as_count(k, "k")
     each = math.inf if time_limit_each is None else as_limit(time_limit_each, "time_limit_each")
     n_jobs, run = share_cores(series.run, n_jobs, options.get("threads"))
+    run = run if n_jobs == 1 else replace(run, progress=Progress(False))
     wishes, table = Wishes(norm, weights, immutable, increase, decrease), None
     with series.working():
         given = Table(rows, "rows")
@@ -151,9 +156,6 @@ def what_changes(rows: Any, advice: pd.DataFrame, *, prefix: str = "") -> pd.Dat
         sorted(changes, key=lambda change: change[0]), columns=_LISTED, dtype=object
     )
     return listed.drop(columns="row").set_axis(advice.index[listed["row"].to_numpy(int)])
-
-
-_LISTED = ["row", "feature", "from", "to"]
 
 
 def _index(rows: Any, table: Table) -> pd.Index:

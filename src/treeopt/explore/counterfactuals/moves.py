@@ -66,8 +66,12 @@ class Moves:
         start, term = self._cells.start[: self._count + 1], question.term
         slope = term.slope * (question.norm > 0)
         ends = start, low, high, is_offered & self._allowed
-        self._tariff = _Tariff(*ends, question.direction, slope, term.step, question.norm == 2)
-        is_number = ~self._cells.categorical[: self._count]
+        is_number, self._label_moves = (
+            ~self._cells.categorical[: self._count],
+            question.label_moves(),
+        )
+        direction = question.direction * is_number
+        self._tariff = _Tariff(*ends, direction, slope, term.step, question.norm == 2)
         ranges = np.diff(question.space.extent, axis=0)[0]
         slope = is_number * self._is_given / np.where((ranges > 0) & (ranges < np.inf), ranges, 1)
         self._plain = self._tariff._replace(
@@ -82,6 +86,12 @@ class Moves:
         cost = np.zeros((len(origins.values), len(self._allowed)))
         tariff = self._plain if is_plain else self._tariff
         _write_costs(tariff, origins, self.own_cells(origins.values), cost)
+        for feature, is_allowed in self._label_moves.items():
+            own = slice(*self._cells.start[feature : feature + 2])
+            before, after = origins.values[:, feature, None], self._cells.low[own]
+            codes = (np.nan_to_num(side).astype(np.intp) for side in (before, after))
+            is_ruled_out = ~is_allowed[tuple(codes)] | np.isnan(after)
+            cost[:, own][is_ruled_out & ~np.isnan(before)] = np.inf
         return cost
 
     def own_cells(self, values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Reading the rows, the target, and the changes that the user allows."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 
 from treeopt.compiler.distance import DistanceTerm, distance_term
 from treeopt.compiler.domain import Limits, build_domain
+from treeopt.compiler.formulas import Formula, Resolver
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import read_tolerance
 from treeopt.core.arguments import as_names
@@ -54,8 +55,9 @@ class Question:
         if arguments.get("output") is not None:
             raise InputError("counterfactuals takes no `output`. Name the class in `target`.")
         self.model, self.norm, self.wishes = model, _read_norm(wishes.norm), wishes
-        is_label = isinstance(target, Hashable) and not isinstance(target, Constraint | Expression)
-        is_label &= not (isinstance(target, tuple) and Constraint in type(target[0]).__mro__)
+        is_label = isinstance(target, str) or not isinstance(
+            target, Iterable | Constraint | Expression
+        )
         required = as_constraints(arguments.get("constraints"))
         required += [] if is_label else _read_constraints(target)
         keys = None if table.is_positional else table.names
@@ -72,6 +74,7 @@ class Question:
         self._read_rows(table)
         self.is_fixed = self._flags(statement.limits.fixed, "fixed")
         self.is_immutable = self._flags(wishes.immutable, "immutable")
+        self._ranks: dict[int, np.ndarray] = {}  # of the labels of a category with a direction
         self.direction = self._read_directions()
         held = np.flatnonzero(self.is_fixed | self.is_immutable).tolist()
         tolerances = read_tolerance(space, arguments.get("tolerance"), held)
@@ -129,9 +132,21 @@ class Question:
         limits = Limits(bounds, {}, (), missing, {}, 0.0, limits.tolerance)
         return self.statement._replace(space=_admitting(space, values), limits=limits)
 
+    def formulas(self, resolver: Resolver | None = None) -> list[Formula]:
+        """Those of the constraints that all rows share."""
+        resolver = resolver or Resolver(self.space)
+        return [r.formula for c in self.statement.constraints for r in resolver.requirements(c)]
+
     def frozen(self, values: np.ndarray) -> np.ndarray:
         """Which values of some rows cannot change. A missing one can neither rise nor fall."""
         return self.is_immutable | (np.isnan(values) & (self.direction != 0))
+
+    def label_moves(self) -> dict[int, np.ndarray]:
+        """For each category with a direction, whether each code may become each other."""
+        return {
+            index: self.direction[index] * (ranks - ranks[:, None]) >= 0
+            for index, ranks in self._ranks.items()
+        }
 
     def _check_label(self, label: Hashable | None) -> None:
         ensemble = self.fitted.ensemble
@@ -180,10 +195,12 @@ class Question:
             if not self.is_given[index]:
                 raise InputError(f"{feature.name!r} is in {own[0]}, but `rows` lacks that column.")
             if feature.categories is not None and not self.is_immutable[index]:
-                raise InputError(
-                    f"{feature.name!r} is in {own[0]}, but the model takes it as a category, which "
-                    "has no order. List the labels that it may change to in `bounds`."
-                )
+                if (ranks := self.space.ranks(index)) is None:
+                    raise InputError(
+                        f"{feature.name!r} is in {own[0]}, but it is a category without an order. "
+                        "Make that column of `data` an ordered pandas Categorical."
+                    )
+                self._ranks[index] = ranks
         return 1.0 * rises - falls
 
     def _read_weights(self) -> DistanceTerm:

@@ -15,7 +15,7 @@ import numpy as np
 from treeopt.core.run import Status
 from treeopt.explore.counterfactuals.moves import Origins
 from treeopt.explore.counterfactuals.sloped import changed
-from treeopt.explore.table import CODES, PENDING, AnswerTable
+from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 
 _Features = frozenset[int]
 
@@ -25,9 +25,11 @@ class _Part(NamedTuple):
 
     distance: float
     order: int
+    bound: float
+    status: int
+    x: np.ndarray
     frozen: _Features
     changes: _Features
-    fields: tuple[Any, ...]  # its row of an `AnswerTable`
 
 
 def ranked(
@@ -45,8 +47,10 @@ def ranked(
         found = solve(parts)
         is_changed = changed(parts.values, found.x) & is_given
         for (row, frozen), flags, *fields in zip(asked, is_changed, *found, strict=True):
-            rankings[row].add(frozen, frozenset(np.flatnonzero(flags).tolist()), tuple(fields))
+            rankings[row].add(frozen, frozenset(np.flatnonzero(flags).tolist()), *fields)
         if (found.status == CODES[Status.INTERRUPTED]).any():
+            for ranking in rankings:
+                ranking.next_parts()
             table.close(Status.INTERRUPTED, -1.0)
             break
     return table
@@ -58,55 +62,49 @@ class _Ranking:
     def __init__(self, table: AnswerTable) -> None:
         self._table, self._answers = table, list[_Features]()
         self._parts, self._seen, self._order = list[_Part](), set[_Features](), itertools.count()
-        self._stop: int | None = None  # the status of a solve that a limit cut short
-        self._bound = np.inf  # of the solves that ended without a proof
+        self._limit: int | None = None  # the status of a solve that a limit cut short, or PENDING
+        self._bound = np.inf  # of the parts that were given up
 
-    def add(self, frozen: _Features, changes: _Features, fields: tuple[Any, ...]) -> None:
-        status, distance, bound, _ = fields
-        if status not in (CODES[Status.OPTIMAL], CODES[Status.INFEASIBLE]):
-            self._bound = min(self._bound, np.nan_to_num(bound))
-            is_gap = status == CODES[Status.GAP_LIMIT]
-            self._stop = self._stop if is_gap or self._stop == PENDING else status
+    def add(self, frozen: _Features, changes: _Features, *fields: Any) -> None:
+        """Take in a part's row of an `AnswerTable`."""
+        status, distance, bound, x = fields
+        if self._limit != PENDING and (status == PENDING or not STATUSES[status].is_conclusive):
+            self._limit = status
         if not np.isnan(distance):
-            heapq.heappush(self._parts, _Part(distance, next(self._order), frozen, changes, fields))
+            part = _Part(distance, next(self._order), bound, status, x, frozen, changes)
+            heapq.heappush(self._parts, part)
+        elif status != CODES[Status.INFEASIBLE]:
+            self._bound = min(self._bound, np.nan_to_num(bound))
 
     def next_parts(self) -> set[_Features]:
-        """Enter the answers that are certain, and say which parts must be solved next."""
+        """Enter the answers that need no more solves, and say which parts must be solved next."""
         if not self._seen:
             self._seen.add(frozenset())
             return {frozenset()}
+        if self._limit == PENDING:
+            return set()
         table, answers = self._table, self._answers
-        while self._parts and len(answers) < len(table.status) and self._stop != PENDING:
+        while self._parts and len(answers) < len(table.status):
             part = self._parts[0]
             repeated = [earlier for earlier in answers if earlier <= part.changes]
             if not repeated:
                 self._enter(part)
-                if self._stop is not None:
-                    return set()
                 continue
             heapq.heappop(self._parts)
             parts = {part.frozen | {index} for index in min(repeated, key=len)} - self._seen
-            if parts and self._stop is None:
+            if parts and self._limit is None:
                 self._seen |= parts
                 return parts
-        if self._stop != PENDING:
-            self._end()
+            if parts:
+                self._bound = min(self._bound, part.bound)
+        left = np.flatnonzero(table.status == PENDING)
+        table.status[left] = CODES[Status.INFEASIBLE]
+        if self._bound < np.inf:  # The list may go on, and its next place says so.
+            table.put(left[:1], (self._limit, np.nan, self._bound, np.nan))
         return set()
 
     def _enter(self, part: _Part) -> None:
-        status, distance, bound, x = part.fields
-        if self._bound < bound:
-            status, bound = self._stop or CODES[Status.GAP_LIMIT], self._bound
-        self._table.put(len(self._answers), (status, distance, bound, x))
+        bound = min(self._bound, *(other.bound for other in self._parts))
+        status = part.status if bound == part.bound else self._limit or CODES[Status.GAP_LIMIT]
+        self._table.put(len(self._answers), (status, part.distance, bound, part.x))
         self._answers.append(part.changes)
-        if self._stop is not None:
-            self._parts, self._stop = [], None
-            self._end()
-
-    def _end(self) -> None:
-        """Fill the places that are left. A limit that ended the list shows in the first of them."""
-        status = self._table.status
-        left = np.flatnonzero(status == PENDING)
-        status[left] = CODES[Status.INFEASIBLE]
-        if self._stop is not None:
-            self._table.put(left[:1], (self._stop, np.nan, self._bound, np.nan))

@@ -46,6 +46,8 @@ class Sloped:
         self, question: Question, choices: Sequence[Sequence[Constraint]], solver: Solver
     ) -> None:
         self._question, self._choices, self._solver = question, choices, solver
+        parts = (part for formula in question.formulas() for part in formula.flat_parts())
+        self._numbers = {part for part in parts if isinstance(part, int)}  # These need a value.
 
     def solve(self, origins: Origins, run: Run, is_thorough: bool) -> AnswerTable:
         """No row is easy, so all are left pending unless it `is_thorough`."""
@@ -93,6 +95,8 @@ class Sloped:
 
     def _answer(self, values: np.ndarray, part: _Part, run: Run) -> Answer:
         question, names = self._question, self._question.space.names
+        if np.isnan(values[list(part.staying & self._numbers)]).any():
+            return Answer(Status.INFEASIBLE, math.nan, math.inf)
         kinds = question.domain.kinds
         labelled = decoded(
             question.space.features, kinds._replace(integer=kinds.categorical), values
@@ -102,15 +106,23 @@ class Sloped:
         options: dict[str, Any] = {} if norm == 1 else {"norm": "inf" if norm > 2 else 2}
         objective = distance(row, weights, **options) if norm else changes(row, weights)
         directed = [
-            feature(names[index]) * sign >= values[index] * sign
-            for index, sign in enumerate(question.direction.tolist())
-            if sign and index not in part.staying
+            self._onward(index, values[index])
+            for index in np.flatnonzero(question.direction).tolist()
+            if index not in part.staying
         ]
         limits = self._limits(part, {index: labelled[index] for index in part.staying})
         statement = question.opened._replace(
             expression=objective, constraints=[*part.constraints, *directed], limits=limits
         )
         return PreparedTask(statement.task(), self._solver).solve(run)
+
+    def _onward(self, index: int, value: float) -> Constraint:
+        """That a feature does not go against its direction."""
+        name, labels = self._question.space.features[index][:2]
+        if labels is None:
+            return self._question.direction[index] * (feature(name) - value) >= 0
+        is_allowed = self._question.label_moves()[index][int(value)]
+        return feature(name).isin(list(itertools.compress(labels, is_allowed))) >= 1
 
     def _limits(self, part: _Part, staying: dict[int, Any]) -> Limits:
         """The user's limits, but for the features that the part opens or holds."""

@@ -126,13 +126,10 @@ def _ordered_codes(space: Space, feature: int) -> np.ndarray | None:
     name, labels = space.features[feature][:2]
     if labels is None:
         return None
-    dtype: Any = None
-    if space.data is not None and space.table is not None and space.table.present[feature]:
-        dtype = space.data.column(space.table.positions[feature]).dtype
-    if not getattr(dtype, "ordered", False):
+    if (ranks := space.ranks(feature)) is None:
         raise InputError(
             f"Feature {name!r} is a category without an order, so a prediction cannot be monotone "
             "in it. Make that column of `data` an ordered pandas Categorical, or measure its "
             f"effect with sensitivity(model, [{name!r}])."
         )
-    return dtype.categories.get_indexer(labels).argsort()
+    return ranks.argsort()
