@@ -17,6 +17,10 @@ from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
 from treeopt.problem.solver import PreparedSolver, Solver
 from treeopt.problem.structure import Forest, Problem
 
+# Trees of two models are paired if this share of their splits is in both. With less, the tree of
+# differences makes the search slower.
+_LEAST_SHARE = 0.9
+
 
 class Lineage(NamedTuple):
     """Where the trees of a problem came from."""
@@ -36,7 +40,7 @@ class Lineage(NamedTuple):
         _, one, other = np.intersect1d(self.number[first], self.number[second], True, True)
         one, other = first[one], second[other]
         if self.model[plus] != self.model[minus]:
-            is_alike = forest.split[forest.root[one]] == forest.split[forest.root[other]]
+            is_alike = _are_alike(forest, one, other)
             one, other = one[is_alike], other[is_alike]
         if not len(one):
             return None
@@ -96,6 +100,20 @@ class Cancelling:
         nodes, score = difference.nodes, np.zeros_like(difference.nodes.root)
         reached = reach(nodes, problem.cells, problem.splits, problem.allowed)
         return gather(reached, nodes.split, difference.value, score, base[[plus]] - base[minus])
+
+
+def _are_alike(forest: Forest, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which pairs of trees begin with the same split, and share nearly all the others."""
+    pair = np.full(len(forest.score), -1)
+    is_alike = forest.split[forest.root[first]] == forest.split[forest.root[second]]
+    pair[first[is_alike]] = pair[second[is_alike]] = np.flatnonzero(is_alike)
+    sizes = np.diff(forest.root)
+    pair, is_first = pair.repeat(sizes), np.isin(np.arange(len(sizes)), first).repeat(sizes)
+    nodes = np.flatnonzero((pair >= 0) & (forest.split >= 0))
+    pair, is_first = pair[nodes], is_first[nodes]
+    key = pair + len(first) * forest.split[nodes].astype(np.int64)
+    is_shared = np.isin(key, np.intersect1d(key[is_first], key[~is_first]))
+    return is_alike & (np.bincount(pair, is_shared - _LEAST_SHARE, len(first)) >= 0)
 
 
 def _without_unused_trees(problem: Problem) -> Problem:
