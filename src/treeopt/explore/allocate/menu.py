@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from treeopt.core.tolerances import TIE
-from treeopt.explore.allocate.pieces import Pieces, best_of_rows
+from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.many.contexts import Contexts
 
@@ -32,8 +32,8 @@ class Menu:
         """The loss up to which there are this many different ones."""
         return self._least(self._loss[self._loss > 0], size)
 
-    def core(self, loss: float, size: int) -> tuple[Pieces, np.ndarray, bool]:
-        """What loses at most `loss`, with each row's best criteria, and whether that is all of it.
+    def core(self, loss: float, size: int) -> tuple[Pieces, bool]:
+        """What loses at most `loss`, and whether that is all of it.
 
         Of the boxes that can be crossed, `size` limits how many are.
         """
@@ -52,8 +52,7 @@ class Menu:
         is_open = pieces._replace(far=far).span != 0
         is_closed = is_open & (cost > self._least(cost[is_open], _CROSSINGS_EACH * size))
         pieces = pieces._replace(far=np.where(is_closed, pieces.near, far))
-        base = pieces.value[best_of_rows(pieces, left, pieces.starts), : len(self._weights)]
-        return pieces, base, not is_closed.any()
+        return pieces, not is_closed.any()
 
     def refine(self, picked: Pieces, contexts: Contexts) -> None:
         """Cut up the boxes that hold some picked pieces, which bounds curved formulas better."""

@@ -12,7 +12,7 @@ from treeopt.backends.program import LinearRows, Program, stack
 from treeopt.compiler.kinds import Kinds
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SOLVER_FEASIBILITY
-from treeopt.explore.allocate.pieces import Pieces
+from treeopt.explore.allocate.pieces import Pieces, best_of_rows
 
 _LARGEST_GAIN = 1e3  # of one column, in the solver's units
 _PARAMS = {"numerics/feastol": 1e-9}
@@ -28,13 +28,14 @@ class Picked(NamedTuple):
 class Picker:
     """Rows that have the same choices form a *group*, and the program counts how many take each.
 
-    Every row's values are measured from its piece in `base`. So the program sees only the small
+    Every row's values are measured from its best piece. So the program sees only the small
     differences that are left to decide, and rows that differ by a constant fall in one group.
     """
 
-    def __init__(self, pieces: Pieces, base: np.ndarray, kinds: Kinds, moving: np.ndarray) -> None:
-        """`base` has each row's criteria at one of its pieces; shape (rows, criteria)."""
-        self._kinds, self._moving, self._base = kinds, moving, base.sum(axis=0)
+    def __init__(self, pieces: Pieces, weights: np.ndarray, kinds: Kinds, moving: np.ndarray) -> None:
+        criteria = pieces.value[:, : len(weights)]
+        base = criteria[best_of_rows(pieces, criteria @ weights, pieces.starts)]
+        self._kinds, self._moving, self._base = kinds, moving, np.ascontiguousarray(base.T).sum(axis=1)
         value = pieces.value.copy()
         value[:, : base.shape[1]] -= base[pieces.row]
         # A box is crossed in whole steps or, without a step, in any share of one.

@@ -15,9 +15,11 @@ from treeopt.core.run import Run, Status, relative_gap
 from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY, SUM_ROUNDING, WIDEST_TIE
 from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.incumbent import Incumbent
+from treeopt.explore.allocate.knapsack import pick_points
 from treeopt.explore.allocate.menu import Menu
 from treeopt.explore.allocate.offers import Offers, Stopped
 from treeopt.explore.allocate.picking import Picked, Picker
+from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.prices import Pricer
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.totals import Side, out_of_reach
@@ -155,11 +157,10 @@ class PlanSearch:
         size = _FIRST_SIZE
         while not self.status and not self._series.is_stopped:
             loss = min(menu.loss_at(size), self._room)
-            pieces, base, is_whole = menu.core(loss, size)
+            pieces, is_whole = menu.core(loss, size)
             is_last = is_whole and loss >= self._room
-            picker = Picker(pieces, base, self._rows.layout.kinds, self._rows.moving)
             is_proof = is_last and menu.reach >= loss
-            picked, is_exact = self._solve(picker, None if is_proof else _TRIAL_NODES)
+            picked, is_exact = self._solve(pieces, None if is_proof else _TRIAL_NODES)
             if is_whole:
                 covered = min(loss, menu.reach)
                 outside = self._priced_bound - covered if covered < self._room else -math.inf
@@ -172,11 +173,9 @@ class PlanSearch:
                 return
             size *= 1 if is_last else _GROWTH
 
-    def _solve(self, picker: Picker, node_limit: int | None) -> tuple[Picked, bool]:
+    def _solve(self, pieces: Pieces, node_limit: int | None) -> tuple[Picked, bool]:
         """Pick a better plan and offer it. Also say whether its pieces were as good as exact."""
-        run = replace(self._goal, progress=self._series.next_run().progress)
-        run.cutoff = self.incumbent.gain + self._tie / 2
-        first = picked = picker.solve(self._constants, run, node_limit, False)
+        first = picked = self._pick_once(pieces, self._constants, node_limit, False)
         is_exact, constants = True, self._constants.copy()
         if first.pieces is not None:
             errors = first.pieces.error.sum(axis=0)
@@ -191,7 +190,20 @@ class PlanSearch:
             # The solver's tolerance, float32 or a curved formula has broken a limit: aim inside it.
             is_equality = np.array([side.budget.relation == "==" for side in self._sides], bool)
             constants[1:] += np.where(is_equality, slack, 4.0**attempt * 2 * np.minimum(slack, 0.0))
-            picked = picker.solve(constants, run, node_limit, True)
+            picked = self._pick_once(pieces, constants, node_limit, True)
         if is_exact and first.status == Status.OPTIMAL and slack is None:
             first = first._replace(bound=self.incumbent.gain)
         return first, is_exact
+
+    def _pick_once(
+        self, pieces: Pieces, constants: np.ndarray, node_limit: int | None, is_cautious: bool
+    ) -> Picked:
+        run = replace(self._goal, progress=self._series.next_run().progress)
+        run.cutoff = self.incumbent.gain + self._tie / 2
+        are_points = not (pieces.span.any() or (pieces.value[:, 2:] < 0).any())
+        if len(self._sides) == 1 and are_points:
+            picked = pick_points(pieces, constants[1], self.weights[1], run)
+            if picked is not None:
+                return picked
+        picker = Picker(pieces, self.weights, self._rows.layout.kinds, self._rows.moving)
+        return picker.solve(constants, run, node_limit, is_cautious)
