@@ -9,6 +9,9 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import xgboost
+from scipy import sparse
+from scipy.optimize import LinearConstraint, milp
+from sklearn.ensemble import GradientBoostingRegressor
 
 import treeopt
 from treeopt import feature, prediction
@@ -88,3 +91,47 @@ def all_plans(tables: list[pd.DataFrame], terms: list[Term]) -> np.ndarray:
         own = np.column_stack([np.asarray(term.values(table), float) for term in terms])
         totals = (totals[:, None] + own).reshape(-1, len(terms))
     return totals
+
+
+@functools.cache
+def campaign() -> tuple[GradientBoostingRegressor, pd.DataFrame]:
+    """A model of two amounts between 0 and 10, which may be any number."""
+    random = np.random.default_rng(1)
+    data = pd.DataFrame(random.uniform(0, 10, (300, 3)).round(), columns=["tv", "web", "size"])
+    data += random.uniform(0, 0.1, data.shape) * [0, 0, 1]
+    y = 3 + np.sin(data.tv + data["size"]) + np.cos(data.web * data["size"] / 9) + data.tv / 9
+    model = GradientBoostingRegressor(n_estimators=8, learning_rate=0.5, random_state=0)
+    return model.fit(data, y), data
+
+
+def best_amounts(
+    contexts: pd.DataFrame, gain: Callable, limits: list[tuple[Callable, float, float]], cap: float
+) -> float:
+    """The campaign's best sum of `gain`, from a column for each corner of each row's cells.
+
+    Functions take (tv, web, prediction), and are linear in the first two. A row's amounts add up
+    to at most `cap`, and each of `limits` is a function with the two ends of its total.
+    """
+    model, data = campaign()
+    trees, cells = [tree.tree_ for tree in model.estimators_[:, 0]], []
+    for column, name in enumerate(data.columns[:2]):
+        cuts = np.concatenate([tree.threshold[tree.feature == column] for tree in trees])
+        cells.append(None if name in contexts else list(itertools.pairwise(np.unique([0, 10, *cuts]))))
+    boxes = [
+        (*(own or [(row[name],) * 2] for own, name in zip(cells, data, strict=False)), [row["size"]])
+        for _, row in contexts.iterrows()
+    ]
+    row, boxes = zip(*((r, b) for r, own in enumerate(boxes) for b in itertools.product(*own)), strict=True)
+    middles = pd.DataFrame([(np.mean(a), np.mean(b), size) for a, b, size in boxes], columns=data.columns)
+    corners = np.array([corner for a, b, _ in boxes for corner in itertools.product(a, b)])
+    inputs, count = (*corners.T, model.predict(middles).repeat(4)), len(boxes)
+    of_box = sparse.kron(sparse.eye(count), np.ones((1, 4))).tocsr()
+    of_row = (np.array(row) == np.arange(len(contexts))[:, None]).astype(float)
+    rows = [
+        LinearConstraint(sparse.hstack((of_box, -sparse.eye(count))), 0, 0),
+        LinearConstraint(np.hstack((np.zeros((len(contexts), 4 * count)), of_row)), 1, 1),
+        LinearConstraint(sparse.hstack((of_box.multiply(corners.sum(axis=1)), -cap * sparse.eye(count))), ub=0),
+        *(LinearConstraint(np.append(use(*inputs), np.zeros(count)), *ends) for use, *ends in limits),
+    ]
+    cost, is_whole = np.append(-gain(*inputs), np.zeros(count)), np.arange(5 * count) >= 4 * count
+    return -milp(cost, integrality=is_whole, constraints=rows, options={"mip_rel_gap": 1e-9}).fun

@@ -1,11 +1,15 @@
 import os
+import pickle
 
+import joblib
 import numpy as np
+import pandas as pd
 import pytest
-from allocation_oracle import CHOICES, all_plans, compared, holds, inputs_of, shop
+from allocation_oracle import CHOICES, all_plans, best_amounts, campaign, compared, holds, inputs_of, shop
+from grid_oracle import Interrupting
 
 import treeopt
-from treeopt import total
+from treeopt import feature, prediction, total
 from treeopt.explore.allocate import table
 
 SEEDS = int(os.environ.get("TREEOPT_SEEDS", 12))
@@ -76,3 +80,200 @@ def test_a_plan_is_the_best_of_all_plans(seed, method):
     assert plan.totals["value"].tolist() == pytest.approx(totals)
     assert all(holds(value, *limit) for value, limit in zip(totals, limits, strict=True))
     assert not own or holds(terms[own[0]].values(chosen), *own[1:]).all()
+
+
+# Each takes (tv, web, prediction), as expressions or as arrays.
+GAINS = [
+    lambda tv, web, sales: sales,
+    lambda tv, web, sales: sales - 0.2 * tv + 0.05 * web,
+    lambda tv, web, sales: (tv + web) * sales,
+    lambda tv, web, sales: (12 - tv) * sales,
+]
+USES = [lambda tv, web, _: tv + web, lambda tv, web, sales: sales + 0.3 * tv]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_amounts_may_lie_anywhere_in_their_cells(seed):
+    random, (model, data) = np.random.default_rng(seed), campaign()
+    contexts = data[["size", "web"][: 1 + seed % 2]].iloc[random.integers(0, 8, 3 + 4 * (seed % 2))]
+    gain, cap, count = GAINS[random.integers(4)], random.choice([12.3, 20]), len(contexts)
+    spent, sold = count * random.uniform(7, 9), count * random.uniform(4.5, 5)
+    limits = [(USES[0], random.choice([0, spent]), spent), (USES[1], 0, sold)][: 1 + (seed % 3 == 0)]
+    inputs = feature("tv"), feature("web"), prediction(model)
+    constraints = [inputs[0] + inputs[1] <= cap]
+    constraints += [compared(total(u(*inputs)), "==" if a else "<=", b) for u, a, b in limits]
+
+    plan = treeopt.allocate(gain(*inputs), contexts, data=data, step=0, constraints=constraints)
+
+    assert plan.status == "optimal"
+    assert plan.value == pytest.approx(best_amounts(contexts, gain, limits, cap), rel=1e-6)
+    chosen = contexts.assign(**plan.to_frame().drop(columns=["value", "bound", "status"]))
+    chosen = chosen.tv, chosen.web, model.predict(chosen[data.columns])
+    assert plan.value == pytest.approx(gain(*chosen).sum(), rel=1e-12)
+    assert (chosen[0] + chosen[1] <= cap + 1e-9).all()
+    assert all(low - 1e-9 <= use(*chosen).sum() <= high + 1e-9 for use, low, high in limits)
+
+
+def best_by_budget(values, costs):
+    """For each whole total cost, the best sum of one value from each row."""
+    best = np.zeros(1)
+    for row in values:
+        padded = [np.pad(best + v, (c, max(costs) - c), constant_values=-np.inf) for v, c in zip(row, costs, strict=True)]
+        best = np.max(padded, axis=0)
+    return best
+
+
+@pytest.fixture(scope="module")
+def stores():
+    """300 rows, of which many are the same, and the best sales for each total spend."""
+    data, terms = shop()
+    contexts = data.drop(columns="spend")[:100].sample(300, replace=True, random_state=0)
+    every = pd.concat([contexts.assign(spend=spend) for spend in CHOICES["spend"]])
+    values = terms["sales"].values(every).reshape(-1, len(contexts)).T
+
+    def solve(*constraints, **options):
+        sales = terms["sales"].expression
+        return treeopt.allocate(sales, contexts, data=data, constraints=constraints, **options)
+
+    return solve, best_by_budget(values, CHOICES["spend"])
+
+
+def test_many_rows_reach_the_knapsacks_optimum_and_report_the_margin(stores, method):
+    solve, best = stores
+    plan = solve(700.5 >= total(feature("spend")))
+    assert (plan.status, plan.gap) == ("optimal", 0)
+    assert plan.value == pytest.approx(best[:701].max(), rel=1e-7)
+    ((value, limit, slack, price),) = plan.totals.to_numpy()
+    assert (value, limit, slack) == (plan.to_frame()["spend"].sum(), 700.5, 700.5 - value)
+    assert (best[800] - best[700]) / 100 < price < (best[700] - best[600]) / 100
+    assert "proved optimal" in repr(pickle.loads(pickle.dumps(plan)))
+
+
+def test_an_equality_is_met_at_a_loss(stores):
+    solve, best = stores
+    assert solve(total(feature("spend")) == 1790).value == pytest.approx(best[1790], rel=1e-7)
+    assert solve().value == pytest.approx(best.max(), rel=1e-7)
+    assert solve(total(feature("spend")) <= 0).value == pytest.approx(best[0], rel=1e-7)
+
+
+def test_a_bound_holds_at_every_stop(stores, method):
+    solve, best = stores
+    budget, best = total(feature("spend")) <= 700, best[:701].max()
+    plans = [solve(budget, gap=0.05), solve(budget, absolute_gap=1)]
+    assert plans[0].gap <= 0.05
+    assert plans[1].bound - plans[1].value <= 1
+    for solves in (0, 120, 250) if method == "solves" else ():
+        with pytest.raises(treeopt.Interrupted) as caught:
+            solve(budget, solver=Interrupting(solves))
+        assert (caught.value.result is None) == (solves == 0)
+        plans += [caught.value.result] * (solves > 0)
+    for plan in plans:
+        assert plan.value - 1e-4 <= best <= plan.bound + 1e-4
+        assert plan.to_frame()["spend"].sum() <= 700
+    with pytest.raises(treeopt.NoSolutionError, match="time limit"):
+        solve(budget, time_limit=0)
+
+
+def test_each_row_counts_at_its_worst_under_a_tolerance():
+    data, terms = shop()
+    contexts = data.drop(columns="spend")[:5]
+    every = pd.concat([contexts.assign(spend=s) for s in np.arange(-1, 7.1, 0.5)])
+    values = terms["sales"].values(every).reshape(-1, len(contexts)).T
+    worst = np.array([values[:, 2 * s : 2 * s + 5].min(axis=1) for s in CHOICES["spend"]]).T
+    options = {"data": data, "tolerance": {"spend": 1}}
+    sales, budget = terms["sales"].expression, total(feature("spend")) <= 11
+    plan = treeopt.allocate(sales, contexts, constraints=budget, **options)
+    assert plan.value == pytest.approx(best_by_budget(worst, CHOICES["spend"])[:12].max())
+    with pytest.raises(treeopt.InputError, match="tolerance.*total"):
+        treeopt.allocate(sales, contexts, constraints=total(sales) <= 20, **options)
+
+
+@pytest.mark.parametrize("step", [None, 0.1])
+@pytest.mark.parametrize("relation", ["<=", "=="])
+def test_a_float32_column_adds_up_to_its_total(step, relation):
+    model, data = campaign()
+    contexts, spent = data[["size", "web"]][:20], feature("tv")
+    plans = [
+        treeopt.allocate(
+            spent * prediction(model),
+            contexts,
+            data=own,
+            step=step and {"tv": step},
+            constraints=compared(total(spent), relation, 77.7),
+        )
+        for own in (data, data.astype({"tv": np.float32}))
+    ]
+    assert [plan.status for plan in plans] == ["optimal"] * 2
+    assert plans[1].value == pytest.approx(plans[0].value, rel=1e-6)
+    assert plans[1].to_frame()["tv"].sum() == pytest.approx(77.7, rel=3e-7)
+    assert plans[1].to_frame()["tv"].sum() <= 77.7 or step or relation == "=="
+
+
+def test_a_total_out_of_reach_says_how_near_it_can_come(method):
+    data, terms = shop()
+    contexts, sales = data.drop(columns="spend")[:4], terms["sales"].expression
+
+    def solve(constraints):
+        return treeopt.allocate(sales, contexts, data=data, constraints=constraints)
+
+    spend = feature("spend")
+    with pytest.raises(treeopt.InfeasibleError, match=r"budget: .* least reachable total is 8\."):
+        solve({"budget": total(spend) <= 5, "least": spend >= 2})
+    with pytest.raises(treeopt.InfeasibleError, match="greatest reachable total") as caught:
+        solve(total(sales) >= 1000)
+    plans = all_plans([inputs_of(row, ["spend"]) for _, row in contexts.iterrows()], [terms["sales"]])
+    assert caught.value.best == pytest.approx(plans.max())
+    assert solve(total(sales) >= caught.value.best).value == caught.value.best
+    with pytest.raises(treeopt.InfeasibleError, match="together") as caught:
+        solve([total(spend) <= 1, total(sales) >= plans.max() - 0.01])
+    assert len(caught.value.conflict) == 2
+    with pytest.raises(treeopt.InfeasibleError, match="exactly"):
+        solve(total(2 * spend) == 7)
+
+
+def test_a_row_without_an_input_is_named(method):
+    data, terms = shop()
+    contexts = data.drop(columns="spend")[:3].assign(cost=[1, 9, 2]).set_axis(["a", "Åbo", "c"])
+    constraints = [feature("spend") >= feature("cost"), total(feature("spend")) <= 99]
+    with pytest.raises(treeopt.InfeasibleError, match="row 'Åbo' of `contexts`"):
+        treeopt.allocate(terms["sales"].expression, contexts, data=data, constraints=constraints)
+
+
+def test_a_misplaced_total_is_refused():
+    (model, data), tv = campaign(), feature("tv")
+    contexts = data[["size", "web"]][:3]
+    with pytest.raises(treeopt.InputError, match=r"treeopt\.allocate"):
+        treeopt.optimize(model, data=data, constraints=total(tv) <= 5)
+    with pytest.raises(treeopt.InputError, match=r"treeopt\.allocate"):
+        treeopt.optimize_many(total(model), contexts, data=data)
+    for constraint in (tv <= 0.5 * total(tv), total(total(tv)) <= 5):
+        with pytest.raises(treeopt.InputError, match="weighted sum of totals"):
+            treeopt.allocate(model, contexts, data=data, constraints=constraint)
+    with pytest.raises(treeopt.InputError, match="bounds on 'tv'"):
+        treeopt.allocate(model, contexts, constraints=total(tv) <= 5)
+    plans = [
+        treeopt.allocate(objective, contexts, bounds={"tv": (0, None)}, constraints=total(tv) <= 5)
+        for objective in (model, total(model) + 1)
+    ]
+    assert plans[1].value == pytest.approx(plans[0].value + 1)
+
+
+def test_a_dask_cluster_gives_the_same_plan(stores, monkeypatch):
+    from dask.distributed import Client, LocalCluster
+
+    solve, best = stores
+    budget = total(feature("spend")) <= 700
+    with (
+        LocalCluster(
+            n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        Client(cluster) as client,
+        joblib.parallel_config(backend="dask"),
+    ):
+        from_table = solve(budget)
+        monkeypatch.setattr(table, "MOST_ENTRIES", 0)
+        from_solves = solve(budget)
+        has_worked = client.run(lambda dask_worker: dask_worker.state.executed_count > 0)
+    assert any(has_worked.values())
+    assert from_table.value == pytest.approx(best[:701].max(), rel=1e-7)
+    assert from_solves.value == pytest.approx(from_table.value, rel=1e-7)

@@ -97,14 +97,18 @@ class Offers:
         self.known = Pieces.joined([known.at(~is_same), points])
 
     def _fill_table(self) -> bool:
-        table, parts, size = CellTable.of(self._rows, len(self._every)), [], 0
-        if table is None:
+        count, parts, size = len(self._every), [], 0
+        if (table := CellTable.of(self._rows, count)) is None:
             return False
+        n_chunks = math.ceil(count / table.chunk_size)
         with closing(self._ask(table, CellTable.pieces, table.chunk_size)) as answers:
             for pieces in answers:
-                if pieces is None or (size := size + pieces.nbytes) > _TABLE_BYTES:
+                if pieces is None:
                     return False
                 parts.append(self._bounded(pieces))
+                size += pieces.nbytes
+                if size * max(n_chunks / len(parts), 1) > _TABLE_BYTES:
+                    return False
         self.known = Pieces.joined(parts)
         self._refuse_rows(np.bincount(self.known.row, minlength=len(self._every)) == 0)
         return True

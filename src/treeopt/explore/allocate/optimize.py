@@ -145,7 +145,7 @@ def _totals_frame(
         own = {index: side.sign for index, side in enumerate(sides, 1) if side.budget is budget}
         index, sign = next(iter(own.items()))
         value = sign * math.fsum(criteria[:, index]) + 0.0
-        slack = max(sign * (value - budget.limit), 0.0) * (len(own) == 1)
+        slack = max(0.0, sign * (value - budget.limit)) * (len(own) == 1)
         records.append(
             (value, budget.limit, slack, 0.0 - sum(weights[i] * s for i, s in own.items()))
         )

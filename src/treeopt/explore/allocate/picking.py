@@ -15,7 +15,17 @@ from treeopt.core.tolerances import SOLVER_FEASIBILITY
 from treeopt.explore.allocate.pieces import Pieces, best_of_rows
 
 _LARGEST_GAIN = 1e3  # of one column, in the solver's units
-_PARAMS = {"numerics/feastol": 1e-9}
+# These programs are small and their bounds are close, so plain branching is several times quicker.
+_PARAMS = {
+    "numerics/feastol": 1e-9,
+    "conflict/enable": False,
+    "misc/usesymmetry": 0,
+    "presolving/maxrestarts": 0,
+    "propagating/probing/maxprerounds": 0,
+    "separating/aggregation/freq": -1,
+    "separating/maxrounds": 0,
+    "separating/maxroundsroot": 5,
+}
 
 
 class Picked(NamedTuple):

@@ -10,6 +10,7 @@ from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.presolve import apply_as_bounds
 from treeopt.compiler.rows import row_limit
+from treeopt.errors import InputError
 from treeopt.explore.allocate.affine import Boxes, features_of
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.totals import Side
@@ -61,6 +62,11 @@ class RowProblem:
         self.criteria = [task.objective.sign * objective]
         self.criteria += [side.sign * side.budget.use for side in sides]
         self.formulas = list(map(self.layout.resolver.formula, self.criteria))
+        if task.adversaries is not None and any(map(_has_prediction, self.formulas[1:])):
+            raise InputError(
+                "`tolerance` cannot be combined with a total of predictions. Leave it out, or "
+                "limit the prediction in each row, without total()."
+            )
         self.task = self._without_missing(task)
         self.decided = np.setdiff1d(np.arange(len(self.layout.space.names)), held)
         if self.task.problem is None:
@@ -144,7 +150,7 @@ class RowProblem:
 
     def float32_spare(self, requirement: Requirement) -> float:
         """How far below 0 a requirement may be because float32 holds decimals inexactly."""
-        if any(isinstance(part, ModelOutput) for part in requirement.formula.flat_parts()):
+        if _has_prediction(requirement.formula):
             return 0.0
         return row_limit(self.layout, requirement).for_link
 
@@ -152,3 +158,7 @@ class RowProblem:
         """A feature whose value enters a total cannot be missing, whatever that total's weight."""
         problem = task.problem and apply_as_bounds(self.layout, task.problem, [], self.formulas)
         return replace(task, problem=problem)
+
+
+def _has_prediction(formula: Formula) -> bool:
+    return any(isinstance(part, ModelOutput) for part in formula.flat_parts())

@@ -27,7 +27,7 @@ from treeopt.explore.many.contexts import Contexts
 from treeopt.explore.series import Series
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
-_TRIAL_NODES = 200  # for a pick that cannot end in a proof
+_TRIAL_NODES = 1000  # for a pick that cannot end in a proof
 _TRIAL_SIZE = 512
 _PRICE_PRECISION = 1e-5  # as a share of how much one row's gain varies
 _MOST_PASSES = 200
