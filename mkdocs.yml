@@ -6,6 +6,7 @@ nav:
   - Constraints: constraints.md
   - Tolerances and windows: tolerances.md
   - Exploring: exploring.md
+  - One budget over many rows: allocate.md
   - Fairness and monotonicity: verification.md
   - Supported models: models.md
   - Solvers: solvers.md
@@ -13,6 +14,7 @@ nav:
   - Optimal trees: optimal-trees.md
   - Performance: performance.md
   - Timings of Mišić's model: benchmarks/formulation.md
+  - Timings of allocate: benchmarks/allocate.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

@@ -1,48 +1,53 @@
-"""Three concrete products share one cement budget, in a SCIP model with the strength embedded."""
+"""Five hundred stores share one marketing budget, by a model fitted to simulated campaigns."""
 
-import pyscipopt
-from concrete import fit_strength
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 import treeopt
+from treeopt import feature, total
 
-# Cubic metres, the age in days at which the strength counts, and the least MPa by then.
-PRODUCTS = {"beams": (40, 28, 55), "paving": (120, 7, 25), "footings": (200, 56, 35)}
-CEMENT_BUDGET = 80_000  # kg
+BUDGET, DISPLAYS, MARGIN = 100_000, 60, 0.3
+
+
+def simulate_campaigns(count: int = 8000) -> tuple[pd.DataFrame, np.ndarray]:
+    random = np.random.default_rng(0)
+    campaigns = pd.DataFrame(
+        {
+            "spend": 10 * random.integers(0, 101, count),
+            "display": random.random(count) < 0.3,
+            "visitors": random.lognormal(8, 0.5, count).round(),
+            "rivals": random.integers(0, 5, count),
+        }
+    )
+    reached = 1 - np.exp(-6 * campaigns.spend / campaigns.visitors)
+    lift = (1.2 * reached + 0.2 * campaigns.display) / (1 + 0.3 * campaigns.rivals)
+    return campaigns, 2 * campaigns.visitors * (1 + lift) * random.lognormal(0, 0.03, count)
 
 
 def main() -> None:
-    model, mixes = fit_strength()
-    # A solver's time grows quickly with the trees, and here there are three copies of them.
-    ensemble = treeopt.Ensemble.from_model(model, mixes).truncate(30)
+    campaigns, sales = simulate_campaigns()
+    model = HistGradientBoostingRegressor(monotonic_cst={"spend": 1}, random_state=0)
+    model.fit(campaigns, sales)
+    stores, spend = campaigns[["visitors", "rivals"]][:500], feature("spend")
 
-    plan = pyscipopt.Model()
-    plan.hideOutput()
-    safety = plan.addVar("safety factor")
-    recipes = [
-        {
-            name: plan.addVar(lb=column.min(), ub=column.max())
-            for name, column in mixes.drop(columns="age").items()
-        }
-        for _ in PRODUCTS
-    ]
-    volumes, ages, minima = zip(*PRODUCTS.values(), strict=True)
-    rows = [recipe | {"age": age} for recipe, age in zip(recipes, ages, strict=True)]
-    strengths = treeopt.embed(plan, ensemble, rows)
+    plan = treeopt.allocate(
+        MARGIN * treeopt.prediction(model) - spend,
+        stores,
+        data=campaigns,
+        step={"spend": 10},
+        constraints={
+            "budget": total(spend) <= BUDGET,
+            "displays": total(feature("display")) <= DISPLAYS,
+            "cap": spend <= 0.2 * feature("visitors"),  # in each store
+        },
+    )
+    print(plan, end="\n\n")
+    print(stores.join(plan.to_frame()[["spend", "display", "value"]]).head(8), end="\n\n")
 
-    for recipe, strength, least in zip(recipes, strengths, minima, strict=True):
-        plan.addCons(sum(recipe.values()) == 2350)
-        plan.addCons(recipe["water"] >= 0.4 * recipe["cement"])
-        plan.addCons(strength.output >= least * safety)
-    cement = sum(volume * recipe["cement"] for volume, recipe in zip(volumes, recipes, strict=True))
-    plan.addCons(cement <= CEMENT_BUDGET)
-    plan.setObjective(safety, "maximize")
-    plan.optimize()
-
-    print(f"{plan.getVal(cement):,.0f} kg of cement, safety factor {plan.getVal(safety):.2f}.")
-    for (product, (_, age, least)), mix in zip(PRODUCTS.items(), strengths.decode(), strict=True):
-        print(f"\n{product}: {mix.value:.1f} MPa after {age} days, where {least} are needed")
-        for name in recipes[0]:
-            print(f"  {name:20}{mix.x[name]:8.1f}   same strength for {mix.ranges[name]}")
+    even = stores.assign(spend=BUDGET // len(stores), display=np.arange(len(stores)) < DISPLAYS)
+    profit = MARGIN * model.predict(even[campaigns.columns]).sum() - BUDGET
+    print(f"The plan earns {plan.value - profit:,.0f} more than an even split of the budget.")
 
 
 if __name__ == "__main__":

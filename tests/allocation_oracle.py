@@ -116,13 +116,22 @@ def best_amounts(
     trees, cells = [tree.tree_ for tree in model.estimators_[:, 0]], []
     for column, name in enumerate(data.columns[:2]):
         cuts = np.concatenate([tree.threshold[tree.feature == column] for tree in trees])
-        cells.append(None if name in contexts else list(itertools.pairwise(np.unique([0, 10, *cuts]))))
+        cells.append(
+            None if name in contexts else list(itertools.pairwise(np.unique([0, 10, *cuts])))
+        )
     boxes = [
-        (*(own or [(row[name],) * 2] for own, name in zip(cells, data, strict=False)), [row["size"]])
+        (
+            *(own or [(row[name],) * 2] for own, name in zip(cells, data, strict=False)),
+            [row["size"]],
+        )
         for _, row in contexts.iterrows()
     ]
-    row, boxes = zip(*((r, b) for r, own in enumerate(boxes) for b in itertools.product(*own)), strict=True)
-    middles = pd.DataFrame([(np.mean(a), np.mean(b), size) for a, b, size in boxes], columns=data.columns)
+    row, boxes = zip(
+        *((r, b) for r, own in enumerate(boxes) for b in itertools.product(*own)), strict=True
+    )
+    middles = pd.DataFrame(
+        [(np.mean(a), np.mean(b), size) for a, b, size in boxes], columns=data.columns
+    )
     corners = np.array([corner for a, b, _ in boxes for corner in itertools.product(a, b)])
     inputs, count = (*corners.T, model.predict(middles).repeat(4)), len(boxes)
     of_box = sparse.kron(sparse.eye(count), np.ones((1, 4))).tocsr()
@@ -130,8 +139,13 @@ def best_amounts(
     rows = [
         LinearConstraint(sparse.hstack((of_box, -sparse.eye(count))), 0, 0),
         LinearConstraint(np.hstack((np.zeros((len(contexts), 4 * count)), of_row)), 1, 1),
-        LinearConstraint(sparse.hstack((of_box.multiply(corners.sum(axis=1)), -cap * sparse.eye(count))), ub=0),
-        *(LinearConstraint(np.append(use(*inputs), np.zeros(count)), *ends) for use, *ends in limits),
+        LinearConstraint(
+            sparse.hstack((of_box.multiply(corners.sum(axis=1)), -cap * sparse.eye(count))), ub=0
+        ),
+        *(
+            LinearConstraint(np.append(use(*inputs), np.zeros(count)), *ends)
+            for use, *ends in limits
+        ),
     ]
     cost, is_whole = np.append(-gain(*inputs), np.zeros(count)), np.arange(5 * count) >= 4 * count
     return -milp(cost, integrality=is_whole, constraints=rows, options={"mip_rel_gap": 1e-9}).fun

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("counterfactual", "proved optimal"),
         ("mix_design", "Of its batches, 0.000% are too weak"),
         ("pricing", "proved optimal"),
-        ("shared_budget", "cement"),
+        ("shared_budget", "proved optimal"),
     ],
 )
 def test_example(name, expected, capsys, monkeypatch):

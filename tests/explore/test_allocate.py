@@ -5,7 +5,16 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from allocation_oracle import CHOICES, all_plans, best_amounts, campaign, compared, holds, inputs_of, shop
+from allocation_oracle import (
+    CHOICES,
+    all_plans,
+    best_amounts,
+    campaign,
+    compared,
+    holds,
+    inputs_of,
+    shop,
+)
 from grid_oracle import Interrupting
 
 import treeopt
@@ -98,7 +107,9 @@ def test_amounts_may_lie_anywhere_in_their_cells(seed):
     contexts = data[["size", "web"][: 1 + seed % 2]].iloc[random.integers(0, 8, 3 + 4 * (seed % 2))]
     gain, cap, count = GAINS[random.integers(4)], random.choice([12.3, 20]), len(contexts)
     spent, sold = count * random.uniform(7, 9), count * random.uniform(4.5, 5)
-    limits = [(USES[0], random.choice([0, spent]), spent), (USES[1], 0, sold)][: 1 + (seed % 3 == 0)]
+    limits = [(USES[0], random.choice([0, spent]), spent), (USES[1], 0, sold)][
+        : 1 + (seed % 3 == 0)
+    ]
     inputs = feature("tv"), feature("web"), prediction(model)
     constraints = [inputs[0] + inputs[1] <= cap]
     constraints += [compared(total(u(*inputs)), "==" if a else "<=", b) for u, a, b in limits]
@@ -118,7 +129,10 @@ def best_by_budget(values, costs):
     """For each whole total cost, the best sum of one value from each row."""
     best = np.zeros(1)
     for row in values:
-        padded = [np.pad(best + v, (c, max(costs) - c), constant_values=-np.inf) for v, c in zip(row, costs, strict=True)]
+        padded = [
+            np.pad(best + v, (c, max(costs) - c), constant_values=-np.inf)
+            for v, c in zip(row, costs, strict=True)
+        ]
         best = np.max(padded, axis=0)
     return best
 
@@ -127,7 +141,7 @@ def best_by_budget(values, costs):
 def stores():
     """300 rows, of which many are the same, and the best sales for each total spend."""
     data, terms = shop()
-    contexts = data.drop(columns="spend")[:100].sample(300, replace=True, random_state=0)
+    contexts = data.drop(columns="spend")[:30].sample(300, replace=True, random_state=0)
     every = pd.concat([contexts.assign(spend=spend) for spend in CHOICES["spend"]])
     values = terms["sales"].values(every).reshape(-1, len(contexts)).T
 
@@ -140,7 +154,7 @@ def stores():
 
 def test_many_rows_reach_the_knapsacks_optimum_and_report_the_margin(stores, method):
     solve, best = stores
-    plan = solve(700.5 >= total(feature("spend")))
+    plan = solve(total(feature("spend")) <= 700.5)
     assert (plan.status, plan.gap) == ("optimal", 0)
     assert plan.value == pytest.approx(best[:701].max(), rel=1e-7)
     ((value, limit, slack, price),) = plan.totals.to_numpy()
@@ -162,7 +176,7 @@ def test_a_bound_holds_at_every_stop(stores, method):
     plans = [solve(budget, gap=0.05), solve(budget, absolute_gap=1)]
     assert plans[0].gap <= 0.05
     assert plans[1].bound - plans[1].value <= 1
-    for solves in (0, 120, 250) if method == "solves" else ():
+    for solves in (0, 40, 70) if method == "solves" else ():
         with pytest.raises(treeopt.Interrupted) as caught:
             solve(budget, solver=Interrupting(solves))
         assert (caught.value.result is None) == (solves == 0)
@@ -184,7 +198,7 @@ def test_each_row_counts_at_its_worst_under_a_tolerance():
     sales, budget = terms["sales"].expression, total(feature("spend")) <= 11
     plan = treeopt.allocate(sales, contexts, constraints=budget, **options)
     assert plan.value == pytest.approx(best_by_budget(worst, CHOICES["spend"])[:12].max())
-    with pytest.raises(treeopt.InputError, match="tolerance.*total"):
+    with pytest.raises(treeopt.InputError, match=r"tolerance.*total"):
         treeopt.allocate(sales, contexts, constraints=total(sales) <= 20, **options)
 
 
@@ -221,7 +235,9 @@ def test_a_total_out_of_reach_says_how_near_it_can_come(method):
         solve({"budget": total(spend) <= 5, "least": spend >= 2})
     with pytest.raises(treeopt.InfeasibleError, match="greatest reachable total") as caught:
         solve(total(sales) >= 1000)
-    plans = all_plans([inputs_of(row, ["spend"]) for _, row in contexts.iterrows()], [terms["sales"]])
+    plans = all_plans(
+        [inputs_of(row, ["spend"]) for _, row in contexts.iterrows()], [terms["sales"]]
+    )
     assert caught.value.best == pytest.approx(plans.max())
     assert solve(total(sales) >= caught.value.best).value == caught.value.best
     with pytest.raises(treeopt.InfeasibleError, match="together") as caught:

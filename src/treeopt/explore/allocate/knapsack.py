@@ -24,7 +24,9 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
 
     # For each row, the least that a change loses: in all, and per unit of slack spent or freed.
     with np.errstate(divide="ignore", invalid="ignore"):
-        rates = [np.where(sign * change[:, 1] > 0, loss / abs(change[:, 1]), np.inf) for sign in (-1, 1)]
+        rates = [
+            np.where(sign * change[:, 1] > 0, loss / abs(change[:, 1]), np.inf) for sign in (-1, 1)
+        ]
     least = np.minimum.reduceat([np.where(change[:, 1] != 0, loss, np.inf), *rates], starts, axis=1)
     order = np.flatnonzero(least[0] < np.inf)
     if len(order) > _MOST_ROWS:
@@ -56,8 +58,13 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
         slack = (change[options, 1:] + slack[alive]).ravel()
         kept = _unbeaten(gain, slack)
         gain, slack = gain[kept], slack[kept]
-        steps.append((options, *(own.astype(np.int32) for own in (kept // len(alive), alive[kept % len(alive)]))))
-        if (last := np.count_nonzero(slack >= -spare) - 1) >= 0 and gain[last] > best:
+        steps.append(
+            (
+                options,
+                *(own.astype(np.int32) for own in (kept // len(alive), alive[kept % len(alive)])),
+            )
+        )
+        if (last := int((slack >= -spare).sum()) - 1) >= 0 and gain[last] > best:
             best, found = gain[last], (len(steps), last)
     if status == Status.NODE_LIMIT:
         return None

@@ -58,19 +58,15 @@ class Lister:
 
     def pieces(self, chunk: Chunk, reach: float, most_solves: int) -> Listed:
         found: list[Pieces] = []
-        known: dict[bytes, Listed] = {}
-        run = replace(self._run, clock=Clock(chunk.remaining))
-        least, status = math.inf, Status.OPTIMAL
+        run, status = replace(self._run, clock=Clock(chunk.remaining)), Status.OPTIMAL
         for row, values in zip(chunk.rows, chunk.values, strict=True):
-            if (key := values.tobytes()) not in known:
-                known[key] = self._of_row(Held(self._rows.held, values), run, reach, most_solves)
-            own = known[key]
+            own = self._of_row(Held(self._rows.held, values), run, reach, most_solves)
             found += [piece._replace(row=np.array([row], np.int32)) for piece in own.pieces]
-            least = min(least, own.reach)
+            reach = min(reach, own.reach)  # Listing the others any further would prove no more.
             status = status if own.status == Status.OPTIMAL else own.status
             if status in (Status.TIME_LIMIT, Status.INTERRUPTED):
                 return Listed([], 0.0, status)
-        return Listed(found and [Pieces.joined(found)], least, status)
+        return Listed(found and [Pieces.joined(found)], reach, status)
 
     def _of_row(self, held: Held, run: Run, reach: float, most_solves: int) -> Listed:
         """Solve the most promising part first, so that stopping early leaves a known reach."""

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from treeopt.core.tolerances import TIE
+from treeopt.core.tolerances import SOLVER_FEASIBILITY
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.many.contexts import Contexts
@@ -25,7 +25,8 @@ class Menu:
     ) -> None:
         """`best` is the weighted value that each row is known to reach."""
         self._rows, self._weights, self._best, self.reach = rows, weights, best, reach
-        self._grain = TIE * float(np.abs(best).max()) or math.ulp(0.0)
+        sizes = np.maximum(pieces.value.max(axis=0), -pieces.value.min(axis=0))
+        self._grain = SOLVER_FEASIBILITY * float(sizes[: len(weights)] @ weights)
         self._keep(pieces)
 
     def loss_at(self, size: int) -> float:

@@ -21,6 +21,7 @@ from treeopt.explore.many.worker import Worker
 from treeopt.explore.series import Batches, Series
 from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 from treeopt.model.labels import listing
+from treeopt.problem.cells import locate
 
 _TABLE_BYTES = 400e6
 _LISTING_CHUNK = 16
@@ -55,6 +56,8 @@ class Offers:
         if self.is_table:
             return self.known.best_corners(weights), 0.0
         rows, series, count = self._rows, self._series, len(self._every)
+        if series.is_stopped:
+            raise Stopped
         table = AnswerTable.blank(count, len(rows.decided))
         worker = Worker(series.prepare(rows.priced(weights)), rows.held, self._run, math.inf)
         solve_rows(series, self._contexts, worker, table, self._n_jobs)
@@ -82,14 +85,23 @@ class Offers:
         sizes = np.abs(self.known.value).mean(axis=0)
         lister = Lister(rows, series.solver, self._run, weights, sizes)
         method = partial(Lister.pieces, reach=reach, most_solves=most_solves)
-        parts = [self.known.with_formulas(len(rows.formulas))]
-        for listed in self._ask(lister, method, _LISTING_CHUNK):
+        known = self.known.with_formulas(len(rows.formulas))
+        parts, example = [known.at(slice(0))], self._examples()
+        for listed in self._ask(lister, method, np.unique(example), _LISTING_CHUNK):
             if listed.status == Status.INTERRUPTED:
                 raise KeyboardInterrupt
             series.note(listed.status)
             parts += listed.pieces
             reach = min(reach, listed.reach)
-        return self._bounded(Pieces.joined(parts)), reach
+        return Pieces.joined([known, self._bounded(Pieces.joined(parts)).copied(example)]), reach
+
+    def _examples(self) -> np.ndarray:
+        """For each row, the first that has the same problem."""
+        rows, values = self._rows, self._contexts.encoded(self._every)
+        cell = locate(rows.problem.cells, rows.held, values)
+        keys = np.where(np.isin(rows.held, rows.named), np.nan_to_num(values, nan=np.inf), cell)
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True, axis=0)
+        return first[inverse.ravel()]
 
     def _add(self, points: Pieces) -> None:
         known, self._has_answers = self.known if self._has_answers else points, True
@@ -101,7 +113,7 @@ class Offers:
         if (table := CellTable.of(self._rows, count)) is None:
             return False
         n_chunks = math.ceil(count / table.chunk_size)
-        with closing(self._ask(table, CellTable.pieces, table.chunk_size)) as answers:
+        with closing(self._ask(table, CellTable.pieces, self._every, table.chunk_size)) as answers:
             for pieces in answers:
                 if pieces is None:
                     return False
@@ -113,9 +125,11 @@ class Offers:
         self._refuse_rows(np.bincount(self.known.row, minlength=len(self._every)) == 0)
         return True
 
-    def _ask(self, worker: Any, method: Method, size: int) -> Generator[Any, None, None]:
-        series, done, count = self._series, 0, len(self._every)
-        chunks = cut_chunks(series, self._contexts, self._every, size, self._n_jobs)
+    def _ask(
+        self, worker: Any, method: Method, rows: np.ndarray, size: int
+    ) -> Generator[Any, None, None]:
+        series, done, count = self._series, 0, len(rows)
+        chunks = cut_chunks(series, self._contexts, rows, size, self._n_jobs)
         with closing(solve_chunks(Broadcast(worker), method, chunks, self._n_jobs)) as arrivals:
             for row, answer in arrivals:
                 yield answer

@@ -101,7 +101,7 @@ def allocate(
         search.run(Offers(series, rows, read, index, jobs))
     if search is None or search.incumbent.plan is None:
         series.finish(None)
-        if series.status == Status.OPTIMAL:
+        if series.status == Status.FEASIBLE:
             raise SolverError(
                 "No plan was found that meets the totals by the models' own arithmetic, though "
                 "some come within its rounding. Allow a window around the target."
@@ -110,9 +110,7 @@ def allocate(
             f"The {series.status.replace('_', ' ')} came before any plan that meets the "
             "constraints was found. Raise that limit, or loosen the constraints."
         )
-    status = search.status or (
-        Status.FEASIBLE if series.status == Status.OPTIMAL else series.status
-    )
+    status = search.status or series.status
     checked, sign = search.incumbent.plan, task.objective.sign
     value = math.fsum(checked.value)
     room = 0.0 if status == Status.OPTIMAL else sign * (search.bound - search.incumbent.gain)

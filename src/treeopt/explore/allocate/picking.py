@@ -42,10 +42,16 @@ class Picker:
     differences that are left to decide, and rows that differ by a constant fall in one group.
     """
 
-    def __init__(self, pieces: Pieces, weights: np.ndarray, kinds: Kinds, moving: np.ndarray) -> None:
+    def __init__(
+        self, pieces: Pieces, weights: np.ndarray, kinds: Kinds, moving: np.ndarray
+    ) -> None:
         criteria = pieces.value[:, : len(weights)]
         base = criteria[best_of_rows(pieces, criteria @ weights, pieces.starts)]
-        self._kinds, self._moving, self._base = kinds, moving, np.ascontiguousarray(base.T).sum(axis=1)
+        self._kinds, self._moving, self._base = (
+            kinds,
+            moving,
+            np.ascontiguousarray(base.T).sum(axis=1),
+        )
         value = pieces.value.copy()
         value[:, : base.shape[1]] -= base[pieces.row]
         # A box is crossed in whole steps or, without a step, in any share of one.

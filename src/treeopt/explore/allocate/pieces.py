@@ -29,6 +29,12 @@ class Pieces(NamedTuple):
     def at(self, index: Any) -> "Pieces":
         return Pieces(*(field[index] for field in self))
 
+    def copied(self, example: np.ndarray) -> "Pieces":
+        """For every row, the pieces of the row that is its `example`."""
+        first, end = (self.row.searchsorted(example, side) for side in ("left", "right"))
+        row = np.arange(len(example), dtype=np.int32).repeat(end - first)
+        return self.at(np.arange(len(row)) + (end - (end - first).cumsum())[row])._replace(row=row)
+
     def with_formulas(self, count: int) -> "Pieces":
         """The pieces with only their first formulas, or with more that are 0."""
         fields = [field[:, :count] for field in (self.value, self.slope, self.error)]

@@ -81,6 +81,8 @@ class PlanSearch:
                 self.incumbent.offer(fallback.x)
         with suppress(Stopped):
             self._pick(offers)
+        if not self._series.is_stopped and self._series.status == Status.OPTIMAL:
+            self._series.note(self.status or Status.FEASIBLE)  # Only rounding leaves a gap here.
 
     def _constant(self, index: int) -> float:
         """A side's constant, moved to a total that inputs with steps can add up to."""
@@ -121,8 +123,6 @@ class PlanSearch:
 
     def _bound_at(self, offers: Offers, pricer: Pricer, weights: np.ndarray) -> float:
         """Ask the rows. Without a weight on the gain, a bound below 0 means that no plan exists."""
-        if self._series.is_stopped:
-            raise Stopped
         best, unproved = offers.best(weights)
         standing = pricer.note(best)
         bound = float(standing @ weights) + unproved
