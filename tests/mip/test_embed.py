@@ -1,4 +1,5 @@
 import itertools
+import re
 import warnings
 from functools import cache
 
@@ -275,6 +276,30 @@ def test_one_free_input_gives_a_table_with_the_optimum_of_a_sweep(solver, librar
     )
     assert [part.formulation for part in parts] == ["table", "table"]
     assert solver.maximise(parts.output.sum()) == pytest.approx((first + second).max())
+
+
+@pytest.mark.parametrize("sense", ["maximize", "minimize"])
+def test_scip_solves_many_tables_as_a_knapsack_does_and_keeps_its_log(sense, capfd):
+    values, host = np.random.default_rng(0).random((30, 40)).cumsum(axis=1), SCIP()
+    values *= 1 if sense == "maximize" else -1
+    grid = np.indices(values.shape).reshape(2, -1).T
+    model = DecisionTreeRegressor().fit(grid, values.ravel())
+    spend = [host.variable(0, 39, "I") for _ in values]
+    host.require(sum(spend) <= 333)
+    halves = [
+        treeopt.embed(host.model, model, {0: range(first, first + 15), 1: spend[first:][:15]})
+        for first in (0, 15)
+    ]
+    host.model.setObjective(sum(half.output.sum() for half in halves), sense)
+    host.model.hideOutput(False)
+
+    host.model.optimize()
+
+    best = np.zeros(334)  # for each budget
+    for row in np.abs(values):
+        best = np.array([(row[: left + 1] + best[left::-1][:40]).max() for left in range(334)])
+    assert abs(host.model.getObjVal()) == pytest.approx(best[-1])
+    assert re.search(r"\| *treeopt\|.*problem is solved", capfd.readouterr().out, re.S)
 
 
 def test_bad_inputs_are_named(solver):

@@ -7,6 +7,7 @@ import pyomo.environ as pyo
 import pytest
 from host_models import Pyomo
 from mip_models import GRID, grid_model
+from pyomo.gdp import Disjunct, Disjunction
 from sklearn.tree import DecisionTreeRegressor
 
 import treeopt
@@ -55,6 +56,30 @@ def test_indexed_variables_are_rows_or_labels_and_any_block_takes_them():
     assert [row.x["count"] for row in parts.decode()] == [
         round(v.value) for v in plan.count.values()
     ]
+
+
+def test_a_variable_indexed_by_row_and_feature_is_several_rows():
+    plan = pyo.ConcreteModel()
+    plan.x = pyo.Var(["north", "south"], [1, 0], bounds=(0, 2))
+    plan.x["south", 0].setub(0.5)
+
+    parts = treeopt.embed(plan, TREE, plan.x)
+
+    assert maximise(plan, parts.output.sum()) == pytest.approx(6)
+    assert [row.value for row in parts.decode()] == [5, 1]
+
+
+def test_each_side_of_a_disjunction_can_hold_a_prediction():
+    plan = pyo.ConcreteModel()
+    plan.a, plan.gained = pyo.Var(bounds=(0, 2)), pyo.Var(bounds=(0, 9))
+    plan.side = Disjunct([0, 2])
+    for b, side in plan.side.items():
+        side.rule = pyo.Constraint(expr=plan.gained == treeopt.embed(side, TREE, [plan.a, b]).output)
+    plan.either = Disjunction(expr=list(plan.side.values()))
+    pyo.TransformationFactory("gdp.bigm").apply_to(plan)
+
+    assert maximise(plan, plan.gained) == pytest.approx(5)
+    assert maximise(plan, plan.gained - 10 * plan.a) == pytest.approx(1)
 
 
 def test_a_parameter_that_changes_later_is_still_linked():

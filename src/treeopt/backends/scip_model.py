@@ -92,7 +92,9 @@ def add_columns(
         yield model.addVar(f"treeopt{number}", *column)
 
 
-def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[tuple]:
+def add_rows(
+    model: Model, variables: list[Any], rows: LinearRows, propagate: bool = True
+) -> Iterator[tuple]:
     """Add rows over `variables`, yielding each as `LinearRows.unpack` does."""
     # Filling an empty constraint is several times faster than building an expression.
     empty: dict[tuple[float, float], ExprCons] = {}
@@ -101,7 +103,7 @@ def add_rows(model: Model, variables: list[Any], rows: LinearRows) -> Iterator[t
         columns, values, low, high = row
         if (low, high) not in empty:
             empty[low, high] = ExprCons(Expr(), low, high)
-        constraint = model.addCons(empty[low, high])
+        constraint = model.addCons(empty[low, high], propagate=propagate)
         for column, value in zip(columns, values, strict=True):
             add_coefficient(constraint, variables[column], value)
         yield row

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from treeopt import adapters
 from treeopt.adapters import Fitted
-from treeopt.backends.program import LinearRows, stack
+from treeopt.backends.program import LinearRows, Program, stack
 from treeopt.compiler.domain import decoded
 from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.space import Space
@@ -25,6 +24,7 @@ from treeopt.embedding.outputs import LEAST_RESOLUTION, Output, check_uses, warn
 from treeopt.embedding.scales import objective_magnitude, table_magnitude
 from treeopt.errors import InputError, NoSolutionError, SolverError
 from treeopt.expressions.functions import Expression, prediction
+from treeopt.mip.affine import dense_row
 from treeopt.mip.model import MisicModel, equilibrated
 from treeopt.mip.table import TableModel, table_size
 from treeopt.model import ensemble
@@ -110,6 +110,8 @@ def embed(
     )
     outputs, exact_bounds = [part._output for part in parts], []
     warn_of_scale(outputs)
+    if 2 * sum(part.formulation == "table" for part in parts) > len(parts):
+        host.expect_tables()
     for part in parts:
         exact_bounds += part._attach(outputs)
     host.hold_exactly(exact_bounds)
@@ -166,9 +168,8 @@ class Embedding:
         )
         self.margins = {space.names[index]: margin for index, margin in margins.items()}
         self.excluded = {space.names[index]: cells for index, cells in excluded.items()}
-        self._model, self._output = _formulated(self._task, problem, rows)
+        self._model, self._program, self._output = _formulated(self._task, problem, rows)
         self.formulation = "table" if isinstance(self._model, TableModel) else "trees"
-        self._program = self._model.program()
 
     def decode(self) -> EmbeddedSolution:
         """After the solve, this row's input and ranges in the best solution."""
@@ -225,7 +226,9 @@ class Embedding:
         self._columns = self._host.add_columns(program.low, program.high, program.integer)
         self._output.attach(self._host)
         self.output = self._output.expression
-        gains = sparse.csr_array(np.append(program.objective, -unit)[None])
+        if self.formulation == "table":  # With entries in the objective, SCIP dives at length.
+            self._host.keep(self._output.variable)
+        gains = dense_row(np.append(program.objective, -unit))
         level = np.array([shift - program.constant])
         variables, links = link_rows(model, self._inputs, copies)
         width = model.width + len(variables)
@@ -285,14 +288,17 @@ def _decoded(parts: list[Embedding]) -> list[EmbeddedSolution]:
     return solutions
 
 
-def _formulated(task: Task, problem: Problem, rows: int) -> tuple[MisicModel | TableModel, Output]:
+def _formulated(
+    task: Task, problem: Problem, rows: int
+) -> tuple[MisicModel | TableModel, Program, Output]:
     """The prediction as a table, if that is small or there is a link, or else as Mišić's model."""
     score = LinkedScore(task.layout, task.objective.formula)
     size, worthwhile = table_size(problem), min(rows, _ENTRIES_PER_NODE) * len(problem.forest.split)
     if score.is_linear and size > min(worthwhile, _LARGEST_TABLE):
         trees = MisicModel(problem)
         magnitude = objective_magnitude(trees, is_maximised=False)
-        return trees, Output(magnitude, -row_top(problem, 0, -1.0), row_top(problem, 0))
+        output = Output(magnitude, -row_top(problem, 0, -1.0), row_top(problem, 0))
+        return trees, trees.program(), output
     if size > _LARGEST_TABLE:
         raise InputError(
             "This model's prediction is a nonlinear function of its trees' sum, so it is embedded "
@@ -300,8 +306,9 @@ def _formulated(task: Task, problem: Problem, rows: int) -> tuple[MisicModel | T
             "fewer inputs, or pass raw=True to embed the sum, and state your limits on that score."
         )
     table = TableModel(problem, lambda scores: score.values(score.level(scores)))
-    magnitude = table_magnitude(table.program(), is_linked=not score.is_linear)
-    return table, Output(magnitude, table.values.min(), table.values.max())
+    program = table.program()
+    magnitude = table_magnitude(program, is_linked=not score.is_linear)
+    return table, program, Output(magnitude, table.values.min(), table.values.max())
 
 
 def _score(fitted: Fitted, output: Hashable | None) -> tuple[Fitted, Hashable]:

@@ -51,6 +51,11 @@ def split_rows(inputs: Any, space: Space) -> tuple[list[dict[Any, Any]], bool]:
     if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
         known = [name for name in inputs.columns if space.find(name) is not None]
         return inputs[known].to_dict("records"), True
+    if hasattr(inputs, "items") and _is_keyed_by_row(list(inputs.keys()), space):
+        rows: dict[Any, dict[Any, Any]] = {}
+        for (row, key), value in inputs.items():
+            rows.setdefault(row, {})[key] = value
+        return list(rows.values()), True
     if hasattr(inputs, "items"):
         columns = {key: _unindexed(value, key, space) for key, value in inputs.items()}
         parts = [part for value in columns.values() for part in _parts(value)]
@@ -130,6 +135,12 @@ def _constant(value: Any, name: Any) -> Any:
             "equals it, and pass that."
         )
     return math.nan if is_missing(value) else value
+
+
+def _is_keyed_by_row(keys: list[Any], space: Space) -> bool:
+    """Whether the keys are pairs of a row and a feature, as those of an indexed variable are."""
+    are_pairs = all(isinstance(key, tuple) and len(key) == 2 for key in keys)
+    return bool(keys) and are_pairs and space.find(keys[0]) is None
 
 
 def _unindexed(value: Any, key: Any, space: Space) -> Any:

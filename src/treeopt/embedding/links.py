@@ -1,17 +1,16 @@
 """The rows that link the user's variables to the cells that a model's binaries choose."""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from treeopt.backends.program import LinearRows
 from treeopt.embedding.hosts.base import Host, Linear
 from treeopt.embedding.inputs import Inputs, Number
-from treeopt.mip.affine import gather, split_constant
+from treeopt.mip.affine import dense_row, expand, gather
 from treeopt.mip.model import MisicModel
 from treeopt.mip.table import TableModel
 
@@ -32,7 +31,7 @@ def add_copies(number: Number, host: Host) -> list[Any]:
     for unit, larger in pairwise(number.units):
         low, high = (np.array([end - constant]) / larger for end in (number.low, number.high))
         copies += host.add_columns(low, high, np.array([False]))
-        row = sparse.csr_array(np.array([[*coefficients, -larger]]) / unit)
+        row = dense_row(np.array([*coefficients, -larger]) / unit)
         host.add_rows([*variables, copies[-1]], LinearRows(row, np.zeros(1), np.zeros(1)))
         variables, coefficients = copies[-1:], [larger]
     if copies:
@@ -45,20 +44,30 @@ def link_rows(
 ) -> tuple[list[Any], LinearRows]:
     """The user's variables, and rows over the model's columns, the output and those variables."""
     links = list(_links(model, inputs, copies))
-
-    def by_link(width: int, columns: Iterable[int], values: list[Any]) -> sparse.csr_array:
-        row = np.repeat(np.arange(len(links)), [len(some) for some in values])
-        return gather((len(links), width), row, list(columns), list(chain(*values)))
-
-    options = chain(*(link.options for link in links))
-    weights = by_link(len(model.choices.cell), options, [link.weights for link in links])
-    chosen, constant = split_constant(weights @ model.indicators)
     variables = [variable for link in links for variable in link.total.variables]
-    coefficients = [link.total.coefficients for link in links]
-    given = by_link(1 + len(variables), range(1, 1 + len(variables)), coefficients)
+    owner, options = _flat([link.options for link in links])
+    _, weights = _flat([link.weights for link in links])
+    weighing = gather((len(links), len(model.choices.cell)), owner, options, weights)
+    chosen = weighing @ model.indicators
+    row, _ = expand(chosen.indptr[:-1], chosen.indptr[1:])
+    is_constant = chosen.indices == model.width - 1
+    own_row, coefficients = _flat([link.total.coefficients for link in links])
+    matrix = gather(
+        (len(links), model.width + len(variables)),
+        np.append(row[~is_constant], own_row),
+        np.append(chosen.indices[~is_constant], model.width + np.arange(len(variables))),
+        np.append(-chosen.data[~is_constant], coefficients),
+    )
+    constant = np.bincount(row, chosen.data * is_constant, len(links))
     shift = constant - [link.total.constant for link in links]
     low, high = shift + [link.low for link in links], shift + [link.high for link in links]
-    return variables, LinearRows(sparse.csr_array(sparse.hstack([-chosen, given])), low, high)
+    return variables, LinearRows(matrix, low, high)
+
+
+def _flat(lists: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """For each item of some lists, the number of its list, and the item."""
+    owner = np.repeat(np.arange(len(lists)), [len(items) for items in lists])
+    return owner, np.concatenate([np.empty(0), *lists])
 
 
 def _links(

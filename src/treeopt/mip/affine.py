@@ -15,6 +15,13 @@ def gather(
     return sparse.csr_array((value, (row.astype(np.int32), column.astype(np.int32))), shape=shape)
 
 
+def dense_row(values: np.ndarray) -> sparse.csr_array:
+    """The matrix with this one row. It is several times quicker than SciPy's conversion."""
+    column = np.flatnonzero(values).astype(np.int32)
+    start = np.array([0, len(column)], np.int32)
+    return sparse.csr_array((values[column], column, start), shape=(1, len(values)))
+
+
 def expand(first: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For every member of the ranges `first[i]:end[i]`, its range i and its value."""
     length = end - first

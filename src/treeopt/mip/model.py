@@ -178,11 +178,11 @@ class MisicModel:
 
 def equilibrated(rows: LinearRows) -> LinearRows:
     """Give each row a largest coefficient near `_ROW_SIZE`, whatever the user's units."""
-    matrix = rows.matrix.tocoo()
-    largest = np.zeros(matrix.shape[0])
-    np.maximum.at(largest, matrix.row, np.abs(matrix.data))
+    scaled, largest = rows.matrix.copy(), np.zeros(len(rows.low))
+    row, _ = expand(scaled.indptr[:-1], scaled.indptr[1:])
+    np.maximum.at(largest, row, np.abs(scaled.data))
     factor = np.where(largest > 0, _ROW_SIZE / affine.power_of_two(largest), 1.0)
-    scaled = gather(matrix.shape, matrix.row, matrix.col, matrix.data * factor[matrix.row])
+    scaled.data *= factor[row]
     return LinearRows(scaled, rows.low * factor, rows.high * factor)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from treeopt.backends.program import Program, blocks
-from treeopt.mip.affine import gather
+from treeopt.mip.affine import dense_row, gather
 from treeopt.mip.columns import Choices
 from treeopt.problem.forest import scores_at
 from treeopt.problem.structure import Points, Problem
@@ -61,7 +61,7 @@ class TableModel:
         """Choose one entry. What all values share is the objective's constant."""
         shared = float(np.clip(0.0, self.values.min(), self.values.max()))
         ones = np.ones(len(self.values))
-        one_entry = sparse.csr_array(ones[None]), ones[:1], ones[:1]
+        one_entry = dense_row(ones), ones[:1], ones[:1]
         return Program(self.values - shared, shared, *one_entry, 0 * ones, ones, ones > 0)
 
     def decode(self, solution: np.ndarray) -> Points:

@@ -82,6 +82,9 @@ class Host(ABC):
         """The expression in a form whose value is read as a variable's is."""
         return expression
 
+    def expect_tables(self) -> None:  # noqa: B027
+        """Learn that the rows to come are mostly those of tables, if the solver can gain by that."""
+
     def keep(self, variable: Any) -> None:  # noqa: B027
         """Ask that presolving does not replace this variable by others, if the tool can ask."""
 

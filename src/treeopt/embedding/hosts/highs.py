@@ -22,6 +22,8 @@ class Model(Host):
     def linear(self, value: Any) -> Linear | None:
         if not isinstance(value, highs_var | highs_linear_expression):
             return None
+        if isinstance(value, highs_var) and value.highs != self._model:
+            return None
         total = highs_linear_expression(value).simplify()
         if total.bounds is not None:  # It is a comparison.
             return None

@@ -74,7 +74,8 @@ class Model(Host):
         for columns, values, low, high in rows.unpack():
             terms = [value * variables[c] for c, value in zip(columns, values, strict=True)]
             body = pyo.quicksum(terms or [0 * variables[0]])  # Pyomo takes no empty row.
-            self._own.rows.add((body, low) if low == high else (low, body, high))
+            least, most = (end if math.isfinite(end) else None for end in (low, high))
+            self._own.rows.add((body, low) if low == high else (least, body, most))
 
     def values(self, variables: list[Any]) -> np.ndarray | None:
         values = [pyo.value(variable, exception=False) for variable in variables]

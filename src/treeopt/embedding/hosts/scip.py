@@ -10,6 +10,7 @@ from treeopt.backends.program import LinearRows
 from treeopt.backends.scip_model import add_columns, add_rows, collector_paused
 from treeopt.core.tolerances import MIP_TOLERANCE
 from treeopt.embedding.hosts.base import Accuracy, Host, Linear, opened
+from treeopt.embedding.hosts.scip_core import include_core_heuristic
 from treeopt.errors import InputError
 
 _NOISE = MIP_TOLERANCE / 100  # so that rounding breaks no row of ordinary coefficients
@@ -21,7 +22,7 @@ class Model(Host):
     def __init__(self, model: Any) -> None:
         if model.getStage() != scip.SCIP_STAGE.PROBLEM:
             raise InputError("This SCIP model has been solved. Call its freeTransform() first.")
-        self._model = model
+        self._model, self._propagates = model, True
         self.accuracy = Accuracy(model.feastol(), model.feastol(), True, model.epsilon())
 
     def linear(self, value: Any) -> Linear | None:
@@ -44,7 +45,7 @@ class Model(Host):
 
     def add_rows(self, variables: list[Any], rows: LinearRows) -> None:
         with collector_paused():
-            for _ in add_rows(self._model, variables, rows):
+            for _ in add_rows(self._model, variables, rows, self._propagates):
                 pass
 
     def values(self, variables: list[Any]) -> np.ndarray | None:
@@ -66,6 +67,11 @@ class Model(Host):
     def vector(self, items: list[Any]) -> Any:
         is_plain = all(isinstance(item, scip.Variable) for item in items)
         return super().vector(items).view(scip.MatrixVariable if is_plain else scip.MatrixExpr)
+
+    def expect_tables(self) -> None:
+        # Probing their binaries takes seconds, and finds nothing that the relaxation does not.
+        self._propagates = False
+        include_core_heuristic(self._model)
 
     def keep(self, variable: Any) -> None:
         self._model.markDoNotAggrVar(variable)
