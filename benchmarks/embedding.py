@@ -5,6 +5,7 @@ The parts, for --only, are budget (many rows, one free input each) and single (o
 
 import argparse
 import math
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,33 +60,51 @@ def fitted(options: argparse.Namespace, name: str, trees: int) -> tuple[Any, pd.
     return model.fit(inputs.to_numpy(float), target), inputs.astype(float)
 
 
-def on_scip(case: Case, limit: float, cpu_time: bool, is_peer: bool = False) -> tuple[float, float]:
+class Deadline:
+    """The time limit, which counts from the fitted model."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._clock, self._end = options.clock, options.clock() + options.limit
+        self.is_cpu_time = options.clock is time.process_time
+
+    @property
+    def left(self) -> float:
+        return max(self._end - self._clock(), 0.0)
+
+
+def on_scip(case: Case, deadline: Deadline) -> tuple[float, float]:
     """The value and the bound."""
-    plan = pyscipopt.Model()
-    plan.hideOutput()
-    plan.setParams({"limits/time": limit, "timing/clocktype": 1 if cpu_time else 2})
-    is_free = case.low < case.high
-    if is_peer:  # It takes only variables, so the constants are fixed ones.
-        x = np.array(plan.addMatrixVar(is_free.shape, lb=case.low, ub=case.high))
-        output = add_predictor_constr(plan, case.model, x).output.ravel()
-    else:
-        x = case.low.astype(object)
-        x[is_free] = plan.addMatrixVar(
-            (int(is_free.sum()),), lb=case.low[is_free], ub=case.high[is_free]
-        )
-        output = treeopt.embed(plan, case.model, x).output
+    plan, is_free, x = pyscipopt.Model(), case.low < case.high, case.low.astype(object)
+    low, high = case.low[is_free], case.high[is_free]
+    x[is_free] = plan.addMatrixVar(low.shape, lb=low, ub=high)
+    return solved(plan, x[is_free], treeopt.embed(plan, case.model, x).output, case, deadline)
+
+
+def on_peer(case: Case, deadline: Deadline) -> tuple[float, float]:
+    """It takes only variables, so the constants are fixed ones."""
+    plan, outputs = pyscipopt.Model(), []
+    x = np.array(plan.addMatrixVar(case.low.shape, lb=case.low, ub=case.high))
+    for first in range(0, len(x), 10):  # in parts, since loading alone can outlast the limit
+        if not deadline.left:
+            return -math.inf, math.inf
+        part = add_predictor_constr(plan, case.model, x[first : first + 10], None, f"p{first}_")
+        outputs += list(part.output.ravel())
+    return solved(plan, x[case.low < case.high], outputs, case, deadline)
+
+
+def solved(
+    plan: Any, free: Any, outputs: Any, case: Case, deadline: Deadline
+) -> tuple[float, float]:
     if case.budget < math.inf:
-        plan.addCons(pyscipopt.quicksum(x[is_free]) <= case.budget)
-    plan.setObjective(pyscipopt.quicksum(output), "maximize")
+        plan.addCons(pyscipopt.quicksum(free) <= case.budget)
+    plan.setObjective(pyscipopt.quicksum(outputs), "maximize")
+    plan.setParams({"limits/time": deadline.left, "timing/clocktype": 2 - deadline.is_cpu_time})
+    plan.hideOutput()
     plan.optimize()
     return plan.getPrimalbound(), plan.getDualbound()
 
 
-def on_peer(case: Case, limit: float, cpu_time: bool) -> tuple[float, float]:
-    return on_scip(case, limit, cpu_time, is_peer=True)
-
-
-def on_pyomo(case: Case, limit: float, cpu_time: bool, gap: float = 0.0) -> tuple[float, float]:
+def on_pyomo(case: Case, deadline: Deadline) -> tuple[float, float]:
     plan, is_free, x = pyo.ConcreteModel(), case.low < case.high, case.low.astype(object)
     low, high = case.low[is_free], case.high[is_free]
     plan.x = pyo.Var(range(len(low)), bounds=lambda _, i: (low[i], high[i]))
@@ -93,17 +112,19 @@ def on_pyomo(case: Case, limit: float, cpu_time: bool, gap: float = 0.0) -> tupl
     output = treeopt.embed(plan, case.model, x).output
     plan.budget = pyo.Constraint(expr=sum(plan.x.values()) <= case.budget)
     plan.gain = pyo.Objective(expr=sum(output), sense=pyo.maximize)
-    options = {"time_limit": limit, "mip_rel_gap": gap, "threads": 1}
+    options = {"time_limit": deadline.left, "mip_rel_gap": 0.0, "threads": 1}
     problem = pyo.SolverFactory("highs").solve(plan, options=options).problem
     return problem.lower_bound, problem.upper_bound
 
 
-def timed(
-    solve: Callable[..., Any], case: Case, options: argparse.Namespace, gap: float = 1e-8
-) -> Timing:
+def timed(solve: Callable[..., Any], case: Case, options: argparse.Namespace) -> Timing:
     began = options.clock()
-    value, bound = solve(case, options.limit, options.clock.__name__ == "process_time")
-    return Timing(options.clock() - began, 0, bound - value <= gap * abs(value), value, bound)
+    value, bound = solve(case, Deadline(options))
+    is_proved = math.isclose(value, bound, rel_tol=1e-8)
+    # A run that overshoots without a proof is charged its limit only.
+    return Timing(
+        options.clock() - began if is_proved else options.limit, 0, is_proved, value, bound
+    )
 
 
 def budget(options: argparse.Namespace, failures: list[str]) -> None:
@@ -113,18 +134,17 @@ def budget(options: argparse.Namespace, failures: list[str]) -> None:
         chosen, ends = inputs.sample(options.rows, random_state=0), inputs[free].agg(["min", "max"])
         low, high = (chosen.assign(**{free: end}).to_numpy() for end in ends)
         case = Case(model, low, high, chosen[free].sum())
+        solvers = {"SCIP": on_scip, "Pyomo and HiGHS": on_pyomo, "PySCIPOpt-ML": on_peer}
         timings = {
-            "SCIP": timed(on_scip, case, options),
-            "HiGHS": timed(lambda *given: on_pyomo(*given, gap=1e-4), case, options, gap=1e-4),
-            "HiGHS, no gap": timed(on_pyomo, case, options),
+            label: timed(solve, case, options)
+            for label, solve in solvers.items()
+            if not (solve is on_peer and options.no_peer)
         }
-        if not options.no_peer:
-            timings["peer"] = timed(on_peer, case, options)
         failures += harness.contradictions(name, timings)
-        ratio = "" if options.no_peer else harness.ratio(timings["SCIP"], [timings["peer"]])
-        rows.append([name, *timings.values(), ratio])
-    header = ["SCIP, s", "Pyomo and HiGHS, s", "The same with no gap, s", "PySCIPOpt-ML, s"]
-    harness.print_table(["Data", *header, "Ratio on SCIP"], rows)
+        peer = timings.get("PySCIPOpt-ML")
+        last = [harness.ratio(timings["SCIP"], [peer])] if peer else ["", ""]
+        rows.append([name, *timings.values(), *last])
+    harness.print_table(["Data", *(f"{label}, s" for label in solvers), "Ratio on SCIP"], rows)
 
 
 def single(options: argparse.Namespace, failures: list[str]) -> None:

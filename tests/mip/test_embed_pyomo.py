@@ -74,7 +74,9 @@ def test_each_side_of_a_disjunction_can_hold_a_prediction():
     plan.a, plan.gained = pyo.Var(bounds=(0, 2)), pyo.Var(bounds=(0, 9))
     plan.side = Disjunct([0, 2])
     for b, side in plan.side.items():
-        side.rule = pyo.Constraint(expr=plan.gained == treeopt.embed(side, TREE, [plan.a, b]).output)
+        side.rule = pyo.Constraint(
+            expr=plan.gained == treeopt.embed(side, TREE, [plan.a, b]).output
+        )
     plan.either = Disjunction(expr=list(plan.side.values()))
     pyo.TransformationFactory("gdp.bigm").apply_to(plan)
 

@@ -83,7 +83,7 @@ class Host(ABC):
         return expression
 
     def expect_tables(self) -> None:  # noqa: B027
-        """Learn that the rows to come are mostly those of tables, if the solver can gain by that."""
+        """Learn that most rows to come are those of tables, if the solver can gain by that."""
 
     def keep(self, variable: Any) -> None:  # noqa: B027
         """Ask that presolving does not replace this variable by others, if the tool can ask."""
