@@ -15,6 +15,7 @@ nav:
   - Performance: performance.md
   - Timings of Mišić's model: benchmarks/formulation.md
   - Timings of allocate: benchmarks/allocate.md
+  - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

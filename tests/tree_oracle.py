@@ -1,44 +1,84 @@
-"""The optimal classification tree by trying every tree, and seeded cases to try it on."""
+"""The optimal tree by trying every tree, and seeded cases to try it on."""
 
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 
 
-def brute_force(X, y, weights, max_depth, min_samples_leaf, alpha, min_weight_fraction_leaf=0):
+def leaf_loss(y, weights, criterion):
+    if criterion == "squared_error":
+        y = y - y[0]
+        return weights @ (y - np.average(y, weights=weights)) ** 2
+    totals = np.bincount(y, weights)
+    if criterion == "gini":
+        return totals @ (totals.sum() - totals) / totals.sum()
+    return totals.sum() - totals.max()
+
+
+def every_split(column, is_category):
+    """Masks of the rows that go left: by each threshold or set, with missing values either way."""
+    missing = np.isnan(column)
+    values = np.unique(column[~missing])
+    if is_category:
+        sets = (chosen for size in range(len(values)) for chosen in combinations(values, size + 1))
+        masks = [np.isin(column, chosen) for chosen in sets]
+    else:
+        masks = [column <= value for value in values]
+    return masks + [mask | missing for mask in masks if missing.any()]
+
+
+def brute_force(
+    X,
+    y,
+    weights,
+    max_depth,
+    min_samples_leaf,
+    alpha,
+    min_weight_fraction_leaf=0,
+    criterion="misclassification",
+    max_leaf_nodes=None,
+    categorical_features=(),
+):
     """The least objective, and the fewest splits of a tree that has it."""
     kept = weights > 0
     X, y, weights = X[kept], y[kept], weights[kept]
-
-    def errors(rows):
-        totals = np.bincount(y[rows], weights[rows])
-        return totals.sum() - totals.max()
-
-    baseline = errors(np.arange(len(y))) or 1.0
+    baseline = leaf_loss(y, weights, criterion) or 1.0
     least_weight = min_weight_fraction_leaf * weights.sum() * (1 - 1e-12)
+    masks = [m for i, x in enumerate(X.T) for m in every_split(x, i in categorical_features)]
+    splits = {frozenset(np.flatnonzero(mask).tolist()) for mask in masks}
 
     @cache
-    def best(members, depth):
-        rows = np.array(members)
-        options = [(errors(rows) / baseline, 0)]
-        for column in X[rows].T if depth and options[0][0] else ():
-            for value in np.unique(column)[:-1]:
-                sides = rows[column <= value], rows[column > value]
-                lightest = min(weights[side].sum() for side in sides)
-                if min(map(len, sides)) >= min_samples_leaf and lightest >= least_weight:
-                    left, right = (best(tuple(side.tolist()), depth - 1) for side in sides)
-                    options.append((left[0] + right[0] + alpha, left[1] + right[1] + 1))
+    def leaf(rows):
+        index = list(rows)
+        allowed = len(rows) >= min_samples_leaf and weights[index].sum() >= least_weight
+        return leaf_loss(y[index], weights[index], criterion) / baseline if allowed else None
+
+    @cache
+    def best(rows, depth, leaves):
+        options = [(leaf(rows), 0)]
+        shares = [(own, leaves - own) for own in range(1, leaves)] if leaves else [(None, None)]
+        for left in {rows & split for split in splits} if depth and leaf(rows) else ():
+            right = rows - left
+            if leaf(left) is not None and leaf(right) is not None:
+                for on_left, on_right in shares:
+                    one, other = best(left, depth - 1, on_left), best(right, depth - 1, on_right)
+                    options.append((one[0] + other[0] + alpha, one[1] + other[1] + 1))
         return min(options, key=lambda option: (round(option[0], 11), option[1]))
 
-    return best(tuple(range(len(y))), max_depth)
+    return best(frozenset(range(len(y))), max_depth, max_leaf_nodes)
 
 
-def objective_of(model, X, y, weights):
-    """A fitted classifier's objective, from its predictions alone."""
-    totals = np.bincount(y, weights)
-    errors = weights[model.predict(X) != y].sum()
-    alpha = getattr(model, "alpha", 0.0)
-    return errors / (totals.sum() - totals.max() or 1.0) + alpha * (model.get_n_leaves() - 1)
+def objective_of(model, X, y, weights, criterion="misclassification"):
+    """A fitted tree's objective, from its predictions alone."""
+    if criterion == "squared_error":
+        losses = (model.predict(X) - y) ** 2
+    elif criterion == "gini":
+        losses = ((model.predict_proba(X) - (y[:, None] == model.classes_)) ** 2).sum(axis=1)
+    else:
+        losses = model.predict(X) != y
+    baseline = leaf_loss(y[weights > 0], weights[weights > 0], criterion) or 1.0
+    return weights @ losses / baseline + getattr(model, "alpha", 0.0) * (model.get_n_leaves() - 1)
 
 
 def random_case(seed, rows, depths):
@@ -64,3 +104,19 @@ def random_case(seed, rows, depths):
         "min_weight_fraction_leaf": float(rng.choice([0, 0, 0, 0.05, 0.15])),
     }
     return X, y, weights.astype(float), parameters
+
+
+def random_table(seed, rows, depths, criterion):
+    """A case that may also have missing values, categories, a limit on leaves and a number as y."""
+    X, y, weights, parameters = random_case(seed, rows, depths)
+    rng = np.random.default_rng([seed, 1])
+    categories = np.flatnonzero(rng.random(X.shape[1]) < 0.3).tolist()
+    for index in categories:
+        X[:, index] = rng.integers(0, rng.integers(2, 6), len(y))
+    X[rng.random(X.shape) < rng.choice([0, 0, 0.2], X.shape[1])] = np.nan
+    if criterion == "squared_error":
+        y = y + [0, rng.normal(size=len(y)), rng.lognormal(0, 3, len(y))][rng.integers(3)]
+        y = [y * 1.0, y * 1e-8, y + 1e8][rng.integers(3)]
+    leaves = int(rng.integers(2, min(2 ** parameters["max_depth"], 8) + 1))
+    parameters["max_leaf_nodes"] = leaves if rng.random() < 0.5 else None
+    return X, y, weights, parameters | {"categorical_features": categories}

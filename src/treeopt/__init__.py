@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from treeopt.model.ranges import Categories as Categories
     from treeopt.model.ranges import Interval as Interval
     from treeopt.optimal_tree.classifier import OptimalTreeClassifier as OptimalTreeClassifier
+    from treeopt.optimal_tree.regressor import OptimalTreeRegressor as OptimalTreeRegressor
     from treeopt.search import Search as Search
     from treeopt.solve.optimize import optimize as optimize
     from treeopt.solve.result import Result as Result
@@ -69,6 +70,7 @@ _MODULES = {
     "Monotonicity": "explore.verification.result",
     "NoSolutionError": "errors",
     "OptimalTreeClassifier": "optimal_tree.classifier",
+    "OptimalTreeRegressor": "optimal_tree.regressor",
     "Plan": "explore.allocate.plan",
     "Profile": "explore.profile",
     "Result": "solve.result",

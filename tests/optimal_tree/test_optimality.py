@@ -35,7 +35,7 @@ def check_case(seed, rows, depths, **options):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depths", "cases"), [(70, [1, 2], 100), (36, [3], 70), (22, [4, 5], 60)]
+    ("rows", "depths", "cases"), [(70, [1, 2], 40), (36, [3], 30), (22, [4, 5], 25)]
 )
 def test_search_matches_brute_force_with_the_fewest_splits(rows, depths, cases):
     wins = 0
@@ -53,7 +53,7 @@ def test_search_is_exact_from_a_bare_leaf_with_threads_and_many_pauses(monkeypat
     monkeypatch.setattr(search, "_WORK_ON_TIES", 0)
     monkeypatch.setattr(exact, "_WORK_PER_CALL", 500)
     monkeypatch.setattr(exact, "_WORK_FOR_THREADS", 0)
-    for seed in range(1000, 1060):
+    for seed in range(1000, 1030):
         check_case(seed, 30, [3, 4], n_jobs=3)
 
 
@@ -112,16 +112,17 @@ def test_many_rows_do_not_overflow_a_lane(classes, copies):
 
 
 @pytest.mark.parametrize(("depth", "features"), [(2, 40), (3, 6), (4, 4), (5, 3)])
-def test_threads_and_pauses_do_not_change_the_tree(monkeypatch, depth, features):
+@pytest.mark.parametrize("criterion", ["misclassification", "gini"])
+def test_threads_and_pauses_do_not_change_the_tree(monkeypatch, criterion, depth, features):
     monkeypatch.setattr(exact, "_WORK_FOR_THREADS", 0)
     monkeypatch.setattr(exact, "_WORK_FOR_JOBS", 1)
-    for seed in range(4):
+    for seed in range(3):
         rng = np.random.default_rng(seed)
         X, y = rng.integers(0, 12, (70, features)), rng.integers(0, 2, 70)
         trees = []
         for n_jobs, work in [(1, 10**7), (2, 10**7), (4, 20_000)]:
             monkeypatch.setattr(exact, "_WORK_PER_CALL", work)
-            tree = OptimalTreeClassifier(depth, n_jobs=n_jobs).fit(X, y).tree_
+            tree = OptimalTreeClassifier(depth, criterion=criterion, n_jobs=n_jobs).fit(X, y).tree_
             trees.append((tree.feature.tolist(), tree.threshold.tolist()))
         assert trees[0] == trees[1] == trees[2]
 

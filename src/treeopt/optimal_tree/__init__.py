@@ -1,14 +1,17 @@
-"""Training the provably best classification tree of a given depth.
+"""Training the provably best tree of a given depth.
 
 From the top down:
 
-- `classifier` is the estimator. `dataset` turns its input into ranks and whole numbers, `nodes`
-  holds trees and their costs, `greedy` grows CART's tree, and `export` hands the result back.
+- `classifier` and `regressor` share `estimator`. `inputs` gives labels their codes, `orderings`
+  turns categories and missing values into thresholds, and `dataset` turns those into ranks and
+  whole numbers. The loss is the weight of the errors, or the squared error of `squares`.
+- `nodes` holds trees and their costs, `greedy` grows CART's tree, `export` hands the result back,
+  and `wording` prints it.
 - `search` improves CART's tree by ever deeper exact solves. `program` is the alternative, on a
   mixed-integer solver.
 - `exact` runs one such solve on threads, each of which has a `worker`.
 - `frames` is the compiled branch and bound. Its memory is in `state`, its bounds are in
   `intervals`, and its solved subproblems in `cache`.
-- `shallow` solves the last two levels for 32 splits at once, by a `sweep` over the sorted rows or
-  from `tables` of counts. Both are written with the vectors of `lanes`.
+- `shallow` solves the last two levels for 32 splits at once, by a `sweep` or a `squared_sweep` over
+  the sorted rows, or from `tables` of counts. All are written with the vectors of `lanes`.
 """

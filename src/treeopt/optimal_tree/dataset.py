@@ -7,53 +7,90 @@ up to that rank left.
 
 import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from treeopt.core.jit import lean_kernel, subkernel
+from treeopt.optimal_tree.squares import VALUE, Squares, in_grains, make_squares, within_groups
 
 ROW = 0xFFFFFFFF  # the low half of an entry or a split
 
 _TOTAL_COST_BITS = 58  # so that several costs can be added in an int64
 _TOTAL_WEIGHT_BITS = 48  # so that a unit of weight costs more than the splits that break ties
 _FEW_WEIGHTS = 32  # up to this many distinct weights are tried as exact fractions
+_LEAST_GRAIN = 64  # so that a grain, too, costs more than the splits that break ties
+_SQUARED_EFFORT = 8
 
 
 class Dataset(NamedTuple):
-    """Rows of positive weight. A tree costs `unit` per weight of errors, plus its splits."""
+    """Rows of positive weight. A tree costs `grain` times its loss, plus its splits.
+
+    The loss is the weight of the errors, or with `squares` the squared error. Those two differ in
+    type, so each has its own compiled copy of the kernels.
+    """
 
     ranks: np.ndarray  # (features, rows) int32: how many distinct values are smaller
     labels: np.ndarray  # (rows,) int32
     weights: np.ndarray  # (rows,) int64
-    unavoidable: np.ndarray  # (rows,) int64: the weight of a row that no tree can get right
+    unavoidable: np.ndarray  # (rows,) int64: what a row costs in any tree
     keys: np.ndarray  # (rows, 2) int64, random; their sum identifies a set of rows
-    classes: int
-    unit: int
+    classes: int  # or the outputs of `squares`
+    unit: int  # the cost of an error of weight 1
     shift: int  # the base-2 logarithm of `unit`
     weighted: bool  # whether any weight differs from 1
+    grain: int
+    capped: bool = True  # whether no row adds more to a tree's cost than an error would
+    effort: int = 1  # the time that a sweep takes, relative to one that counts errors
+    squares: Squares | None = None
+
+
+def is_squared(kind: Any) -> bool:
+    """Whether a `Dataset` of this Numba type has squares."""
+    return kind[Dataset._fields.index("squares")] != types.none
 
 
 def prepare(
-    columns: np.ndarray, labels: np.ndarray, weights: np.ndarray, depth: int
+    columns: np.ndarray, targets: np.ndarray, weights: np.ndarray, depth: int, squared: bool
 ) -> tuple[Dataset, np.ndarray]:
-    """Return the data set and its order: for each feature, the rows' entries by rising rank."""
+    """Return the data set and its order: for each feature, the rows' entries by rising rank.
+
+    `targets` are floats, or integers that number the classes.
+    """
     order = np.empty(columns.shape, np.int64)
     for feature, column in enumerate(columns):  # one by one, so that Ctrl-C is heard
         order[feature] = column.argsort()
     ranks = np.empty(columns.shape, np.int32)
     _rank(columns, order, ranks)
-    labels = labels.astype(np.int32)
-    classes = max(int(labels.max()) + 1, 2)
     weights = _whole_weights(weights)
-    total = int(weights.sum())
-    keys = np.random.PCG64(0).random_raw((len(labels), 2)).view(np.int64)
-    # These errors give a bound that shallow trees are far from, so for them it does not pay.
-    unavoidable = _unavoidable_errors(ranks, labels, weights, classes) if depth > 2 else 0 * weights
-    shift, weighted = _TOTAL_COST_BITS - total.bit_length(), total > len(labels)
-    return Dataset(
-        ranks, labels, weights, unavoidable, keys, classes, 1 << shift, shift, weighted
-    ), order
+    rows, total = len(weights), int(weights.sum())
+    # The Gini impurity of two classes is twice the squared error of 0 and 1.
+    is_number = targets.dtype.kind == "f" or (squared and targets.max() < 2)
+    labels = np.zeros(rows, np.int32) if is_number else targets.astype(np.int32)
+    shift = _TOTAL_COST_BITS - total.bit_length()
+    data = Dataset(
+        ranks=ranks,
+        labels=labels,
+        weights=weights,
+        unavoidable=np.zeros(rows, np.int64),
+        keys=np.random.PCG64(0).random_raw((rows, 2)).view(np.int64),
+        classes=1 if is_number else max(int(labels.max()) + 1, 2),
+        unit=1 << shift,
+        shift=shift,
+        weighted=total > rows,
+        grain=1 << shift,
+    )
+    if squared:
+        # If it can, a grain costs so little that no row is dearer than an error.
+        squares, worst = make_squares(targets.astype(float) if is_number else None, weights)
+        grain = int(data.unit / worst) if worst else _LEAST_GRAIN
+        capped, grain = grain >= _LEAST_GRAIN, max(grain, _LEAST_GRAIN)
+        data = data._replace(grain=grain, capped=capped, effort=_SQUARED_EFFORT, squares=squares)
+    # These costs give a bound that shallow trees are far from, so for them it does not pay.
+    if depth > 2 and (group := _equal_rows(ranks)) is not None:
+        data = data._replace(unavoidable=_unavoidable_costs(data, group))
+    return data, order
 
 
 def class_weights(data: Dataset, order: np.ndarray) -> np.ndarray:
@@ -72,18 +109,31 @@ def add_row(data: Dataset, entries: np.ndarray, position: int, totals: np.ndarra
 
 
 @subkernel
-def weigh_classes(
-    data: Dataset, entries: np.ndarray, begin: int, end: int, totals: np.ndarray
+def weigh_leaf(
+    data: Dataset, squares: Squares | None, entries: np.ndarray, totals: np.ndarray
 ) -> tuple[int, int]:
-    """Fill `totals` for a range of entries, and return their sum and the largest of them."""
+    """The weight and the loss of a leaf with these entries. `totals` gets its sums by label.
+
+    `squares` is that of `data`. As an argument, it lets Numba drop the other loss's branch.
+    """
     totals[:] = 0
-    for position in range(begin, end):
-        add_row(data, entries, position, totals)
-    weight = largest = 0
+    weight = largest = square = 0
+    if squares is None:
+        for position in range(len(entries)):
+            add_row(data, entries, position, totals)
+        for total in totals:
+            weight += total
+            largest = max(largest, total)
+        return weight, weight - largest
+    for entry in entries:
+        row = entry & ROW
+        totals[data.labels[row]] += int(squares.terms[row, VALUE])
+        weight += data.weights[row]
+        square += squares.squares[row]
+    explained = 0.0
     for total in totals:
-        weight += total
-        largest = max(largest, total)
-    return weight, largest
+        explained += total / weight * total
+    return weight, in_grains(squares, square, explained)
 
 
 def partition(data: Dataset, order: np.ndarray, feature: int, rank: int) -> list[np.ndarray]:
@@ -144,15 +194,13 @@ def _whole_weights(weights: np.ndarray) -> np.ndarray:
     return whole // np.gcd.reduce(whole)
 
 
-def _unavoidable_errors(
-    ranks: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int
-) -> np.ndarray:
-    """No tree separates equal rows, so all but the heaviest class among them are errors.
+def _equal_rows(ranks: np.ndarray) -> np.ndarray | None:
+    """Number the groups of rows that no split separates, unless each row is plainly alone.
 
-    This is the equivalent points bound. `group` numbers the rows' ranks as a mixed-radix integer,
-    and is renumbered before it can overflow.
+    `group` numbers the rows' ranks as a mixed-radix integer, and is renumbered before it can
+    overflow.
     """
-    rows = len(labels)
+    rows = ranks.shape[1]
     distinct = ranks.max(axis=1) + 1
     group, groups = np.zeros(rows, np.int64), 1
     for feature in np.argsort(-distinct):
@@ -160,14 +208,20 @@ def _unavoidable_errors(
             found, group = np.unique(group, return_inverse=True)
             groups = len(found)
             if groups == rows:
-                break
+                return None
+        if distinct[feature] == rows:
+            return None
         group = group * distinct[feature] + ranks[feature]
         groups *= int(distinct[feature])
-        if distinct[feature] == rows:
-            return np.zeros(rows, np.int64)
-    _, group = np.unique(group, return_inverse=True)
-    pairs, pair = np.unique(group * classes + labels, return_inverse=True)
-    by_weight = np.lexsort((-np.bincount(pair, weights), pairs // classes))
+    return np.unique(group, return_inverse=True)[1]
+
+
+def _unavoidable_costs(data: Dataset, group: np.ndarray) -> np.ndarray:
+    """The equivalent points bound: a group of equal rows costs at least a leaf of its own."""
+    pairs, pair = np.unique(group * data.classes + data.labels, return_inverse=True)
+    if data.squares is not None:
+        return (within_groups(data.squares, group, pair) * data.grain).astype(np.int64)
+    by_weight = np.lexsort((-np.bincount(pair, data.weights), pairs // data.classes))
     outweighed = np.zeros(len(pairs), bool)
-    outweighed[by_weight[1:]] = np.diff(pairs[by_weight] // classes) == 0
-    return weights * outweighed[pair]
+    outweighed[by_weight[1:]] = np.diff(pairs[by_weight] // data.classes) == 0
+    return data.weights * outweighed[pair] * data.unit

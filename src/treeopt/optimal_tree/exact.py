@@ -12,6 +12,7 @@ from treeopt.optimal_tree.cache import CACHE_COLUMNS
 from treeopt.optimal_tree.dataset import partition
 from treeopt.optimal_tree.lanes import LANES
 from treeopt.optimal_tree.nodes import Subtree, TreeProblem
+from treeopt.optimal_tree.state import UNLIMITED
 from treeopt.optimal_tree.worker import MOST_INTERVALS, Job, Worker
 
 _WORK_PER_CALL = 5_000_000  # entries; some milliseconds between looks at the clock
@@ -48,9 +49,16 @@ class Exact:
             self.stopped = Status.NODE_LIMIT
         return self.stopped is not None
 
-    def solve(self, order: np.ndarray, depth: int, start: Subtree, watch: Watcher) -> Subtree:
-        """The best tree of `depth`, at least 2, on these rows; `start` unless one is cheaper."""
+    def solve(
+        self, order: np.ndarray, depth: int, start: Subtree, watch: Watcher, splits: int = UNLIMITED
+    ) -> Subtree:
+        """The best tree of `depth`, at least 2, on these rows; `start` unless one is cheaper.
+
+        If the problem limits the splits, then `splits` may tighten that limit.
+        """
         problem = self.problem.breaking_ties() if depth == 2 else self.problem
+        if self.problem.max_splits != UNLIMITED:
+            problem = problem._replace(max_splits=min(splits, problem.max_splits))
         if self.should_stop() or order.shape[1] < 2 * problem.min_rows:
             return start
         if problem.cost(start) <= problem.floor(order):
@@ -77,7 +85,7 @@ class Exact:
             if side.height > 2:
                 side = self._break_ties(side, rows)
             elif side.height:
-                again = self.solve(rows, 2, side.as_leaf(), lambda *_: None)
+                again = self.solve(rows, 2, side.as_leaf(), lambda *_: None, side.splits)
                 side = side if self.stopped else again
             sides.append(side)
         return self.problem.join(tree, *sides)
@@ -110,7 +118,7 @@ class _RootSearch:
     def run(self) -> None:
         features, rows = self.order.shape
         intervals = self._worker(0).intervals()
-        large = rows * features**2 >= _WORK_FOR_JOBS
+        large = rows * features**2 * self.problem.data.effort >= _WORK_FOR_JOBS
         if self.depth == 2 and rows >= self.problem.tables.least_rows:
             blocks = range(len(self.problem.tables.masks))
             self._run_round(self._divide(blocks, large), large, to_the_end=True)
@@ -130,7 +138,7 @@ class _RootSearch:
                 threaded, jobs = True, _pieces(intervals, size)
             else:
                 work = len(intervals) * self.order.size * len(self.order) ** (self.depth - 3)
-                threaded = work >= _WORK_FOR_THREADS
+                threaded = work * self.problem.data.effort >= _WORK_FOR_THREADS
                 jobs = self._divide(intervals, threaded)
             intervals = np.concatenate(self._run_round(jobs, threaded, to_the_end=False))
         if not len(intervals):

@@ -1,49 +1,91 @@
 """A tree over ranks as scikit-learn's `Tree`, with thresholds in the user's units."""
 
+import math
+from collections.abc import Callable, Hashable
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.tree._tree import Tree
 
+from treeopt.optimal_tree.inputs import Categories
 from treeopt.optimal_tree.nodes import Subtree
+from treeopt.optimal_tree.orderings import Sample
+
+# From a node's targets and weights to its value and its impurity.
+Summary = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
+
+
+class Exported(NamedTuple):
+    tree: Tree
+    left_categories: dict[int, tuple[Hashable, ...]]  # by node
 
 
 def to_sklearn(
     tree: Subtree,
-    columns: np.ndarray,
+    sample: Sample,
     ranks: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    classes: int,
-) -> Tree:
-    """Route the training rows through `tree` to find its thresholds and class shares."""
+    column_of: list[int],
+    categories: Categories,
+    summarise: Summary,
+) -> Exported:
+    """Route the training rows through `tree` to find its splits and values.
+
+    `ranks` and `column_of` are those of the orderings.
+    """
     _, (_, _, _, *by_feature), pattern = _pattern().__reduce__()
     nodes = pattern["nodes"][1:2].repeat(2 * tree.splits + 1)
-    shares = np.empty((len(nodes), 1, classes))
-    pending = [(0, tree, np.arange(len(labels)))]
+    values, left_categories = {}, {}
+    pending = [(0, tree, np.arange(len(sample.targets)))]
     while pending:
         index, subtree, rows = pending.pop()
         nodes[index] = pattern["nodes"][0 if subtree.sides else 1]
-        node = nodes[index]
-        totals = np.bincount(labels[rows], weights[rows], classes)
-        shares[index] = totals / totals.sum()
-        node["n_node_samples"], node["weighted_n_node_samples"] = len(rows), totals.sum()
-        node["impurity"] = 1 - (shares[index] ** 2).sum()
-        if subtree.sides:
-            goes_left = ranks[subtree.feature, rows] <= subtree.rank
-            left, right, values = rows[goes_left], rows[~goes_left], columns[subtree.feature]
-            node["feature"] = subtree.feature
-            node["threshold"] = _between(float(values[left].max()), float(values[right].min()))
-            node["left_child"] = index + 1
-            node["right_child"] = index + 2 * subtree.sides[0].splits + 2
-            pending.append((node["left_child"], subtree.sides[0], left))
-            pending.append((node["right_child"], subtree.sides[1], right))
-    by_feature = [entry.repeat(len(columns)) for entry in by_feature]
-    result = Tree(len(columns), np.array([classes], np.intp), 1, *by_feature)
-    state = {"max_depth": tree.height, "node_count": len(nodes), "nodes": nodes, "values": shares}
-    result.__setstate__(state)
-    return result
+        node, weights = nodes[index], sample.weights.take(rows)
+        values[index], node["impurity"] = summarise(sample.targets.take(rows), weights)
+        node["n_node_samples"], node["weighted_n_node_samples"] = len(rows), weights.sum()
+        if not subtree.sides:
+            continue
+        node["feature"] = feature = column_of[subtree.feature]
+        goes_left = ranks[subtree.feature].take(rows) <= subtree.rank
+        (left, right), sides = subtree.sides, [rows.compress(goes_left), rows.compress(~goes_left)]
+        if _set_split(node, sample, sides, feature in categories):
+            left, right, sides = right, left, sides[::-1]
+        if feature in categories:
+            codes = np.unique(sample.columns[feature, sides[0]]).astype(int)
+            left_categories[index] = tuple(categories[feature][code] for code in codes)
+        children = index + 1, index + 2 * left.splits + 2
+        node["left_child"], node["right_child"] = children
+        pending += zip(children, (left, right), sides, strict=True)
+    width, features = len(values[0]), len(sample.columns)
+    result = Tree(
+        features, np.array([width], np.intp), 1, *(x.repeat(features) for x in by_feature)
+    )
+    table = np.array([[values[index]] for index in range(len(nodes))])
+    result.__setstate__(
+        {"max_depth": tree.height, "node_count": len(nodes), "nodes": nodes, "values": table}
+    )
+    return Exported(result, left_categories)
+
+
+def _set_split(node: Any, sample: Sample, sides: list[np.ndarray], is_category: bool) -> bool:
+    """Set a node's threshold and its side for missing values, and tell whether to swap its sides.
+
+    Where no row is missing, the heavier side takes those that will be. They go right of a set of
+    labels, and right of an infinite threshold if they are alone, as in scikit-learn.
+    """
+    low, high = map(sample.columns[node["feature"]].take, sides)
+    highest, lowest = float(low.max()), float(high.min())
+    missing_left = math.isnan(highest)
+    if missing_left or math.isnan(lowest):
+        highest, lowest = float(np.fmax.reduce(low)), float(np.fmin.reduce(high))
+    else:
+        missing_left = 2 * sample.weights.take(sides[0]).sum() > node["weighted_n_node_samples"]
+    if is_category or math.isnan(highest) or math.isnan(lowest):
+        node["threshold"], node["missing_go_to_left"] = np.nan if is_category else np.inf, False
+        return missing_left
+    node["threshold"], node["missing_go_to_left"] = _between(highest, lowest), missing_left
+    return False
 
 
 @cache

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.core.jit import lean_kernel, subkernel
+from treeopt.core.jit import inlined, lean_kernel, subkernel
 from treeopt.optimal_tree.cache import copy_nodes, recall, store
-from treeopt.optimal_tree.dataset import ROW, Dataset, keep_side, weigh_classes
+from treeopt.optimal_tree.dataset import ROW, Dataset, keep_side, weigh_leaf
 from treeopt.optimal_tree.intervals import (
     begin_after,
     count_below,
@@ -31,6 +31,7 @@ from treeopt.optimal_tree.state import (
     SECOND,
     SWEEPS,
     TABLES,
+    UNLIMITED,
     WORK,
     State,
 )
@@ -62,11 +63,11 @@ def advance(data: Dataset, state: State, work: int) -> int:
             else:
                 _begin_split(data, state, level)
         elif frame.stage < DEEP and _can_go_deep(frame, state.split_cost):
-            if frame.stage == TABLES:
-                _sort_side(data, state, level)
-            else:
+            is_sorted, frame.stage = frame.stage == SWEEPS, DEEP
+            if is_sorted:
                 fill_queue(data, state, level)
-            frame.stage = DEEP
+            else:
+                _sort_side(data, state, level)
         elif level == 0:
             return DONE
         else:
@@ -151,11 +152,10 @@ def _aim_at(data: Dataset, state: State, level: int, rank: int) -> None:
 def _open_side(data: Dataset, state: State, level: int) -> None:
     """Solve one side of the split in the frame above: at once, or else by stacking that frame."""
     frame, child, interval = state.frames[level], state.frames[level + 1], head(state, level)
-    child.depth, child.min_rows, child.min_weight = (
-        frame.depth - 1,
-        frame.min_rows,
-        frame.min_weight,
-    )
+    splits = frame.side_splits - interval.splits if frame.side else interval.splits
+    child.splits = UNLIMITED if frame.splits == UNLIMITED else splits
+    child.depth = min(frame.depth - 1, splits)
+    child.min_rows, child.min_weight = frame.min_rows, frame.min_weight
     if frame.bounds_larger:
         child.min_rows, child.min_weight = relax(data, state, level, interval, frame.point)
     leaf = _describe(data, state, child, state.orders[_rows(state, level + 1)])
@@ -167,7 +167,7 @@ def _open_side(data: Dataset, state: State, level: int) -> None:
     frame.budget = frame.best - state.split_cost - other
     child.best = min(frame.budget, leaf)
     child.floor = max(child.unavoidable + state.split_cost, 0 if _is_relaxed(frame, child) else own)
-    if child.size < 2 * child.min_rows:
+    if child.size < 2 * child.min_rows or not splits:
         child.floor = leaf
     tree = state.trees[level + 1, BEST]
     tree[0], tree[1] = leaf < frame.budget, LEAF  # one leaf, or no tree yet
@@ -177,7 +177,7 @@ def _open_side(data: Dataset, state: State, level: int) -> None:
     _push(data, state, level + 1, leaf)
 
 
-@subkernel
+@inlined
 def _push(data: Dataset, state: State, level: int, leaf: int) -> None:
     """Start work on the frame that `_open_side` has described. One leaf there costs `leaf`."""
     frame = state.frames[level]
@@ -188,7 +188,7 @@ def _push(data: Dataset, state: State, level: int, leaf: int) -> None:
         _sort_side(data, state, level)
         return
     frame.stage, frame.head, frame.tail = TABLES, 0, len(state.tables.masks)
-    if frame.depth == 2:  # A budget saves tables no time, and the optimum is of more use later.
+    if frame.depth <= 2:  # A budget saves tables no time, and the optimum is of more use later.
         frame.best, state.trees[level, BEST, 0] = leaf, 1
 
 
@@ -220,15 +220,16 @@ def _is_relaxed(frame: Any, child: Any) -> bool:
 @subkernel
 def _describe(data: Dataset, state: State, frame: Any, entries: np.ndarray) -> int:
     """Note a frame's totals over the rows of `entries`, and return the cost of a leaf."""
-    weight, largest = weigh_classes(data, entries, 0, len(entries), state.totals)
+    weight, loss = weigh_leaf(data, data.squares, entries, state.totals)
     unavoidable = key = check = 0
     for entry in entries:
         unavoidable += data.unavoidable[entry & ROW]
         key += data.keys[entry & ROW, 0]
         check += data.keys[entry & ROW, 1]
-    frame.size, frame.weight, frame.unavoidable = len(entries), weight, unavoidable * data.unit
-    frame.key, frame.check = key + frame.depth + (frame.min_rows << 8), check + frame.min_weight
-    return (weight - largest) * data.unit
+    frame.size, frame.weight, frame.unavoidable = len(entries), weight, unavoidable
+    frame.key = key + frame.depth + (frame.min_rows << 8) + (frame.splits << 40)
+    frame.check = check + frame.min_weight
+    return loss * data.grain
 
 
 @subkernel
@@ -265,12 +266,13 @@ def _close_split(data: Dataset, state: State, level: int) -> None:
     """Replace the interval by its parts before and after the point."""
     frame, interval = state.frames[level], head(state, level)
     weight = weight_before(data, state, level, interval.feature, frame.point)
+    # Unless the data is capped, a side's cost says nothing of smaller sides.
     before = next_slot(state, level, interval)
-    end_before(before, frame.point, weight, frame.left, frame.larger_right)
+    end_before(before, frame.point, weight, frame.left * data.capped, frame.larger_right)
     before.high = frame.rank - 1
     frame.tail += trim(data, state, level, before)
     after = next_slot(state, level, interval)
-    begin_after(after, frame.point, weight, frame.larger_left, frame.right)
+    begin_after(after, frame.point, weight, frame.larger_left, frame.right * data.capped)
     after.low = frame.rank + 1
     frame.tail += trim(data, state, level, after)
     frame.head += 1

@@ -1,11 +1,12 @@
 """Growing a tree one split at a time: CART's, and the stumps that end a tree of the search."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treeopt.core.jit import lean_kernel, subkernel
-from treeopt.optimal_tree.dataset import ROW, Dataset, add_row, weigh_classes
+from treeopt.optimal_tree.dataset import ROW, Dataset, add_row, weigh_leaf
+from treeopt.optimal_tree.squares import VALUE, Squares
 from treeopt.optimal_tree.state import LEAF, STUMP
 
 # A *plan* lists a tree's nodes in depth-first order. Each is a split, LEAF, STUMP, or `CART - d`
@@ -28,24 +29,25 @@ class MinLeaf(NamedTuple):
 class _Scratch(NamedTuple):
     stack: np.ndarray  # (depth + 2,) _PENDING
     by_row: np.ndarray  # (rows,)
-    totals: np.ndarray  # (classes,) the weights of a node
+    totals: np.ndarray  # (classes,) the sums of a node, by label
     left: np.ndarray  # (classes,) those left of a split
 
 
 def grow(
     data: Dataset, order: np.ndarray, min_leaf: MinLeaf, plan: np.ndarray, depth: int
 ) -> np.ndarray:
-    """For each node, in depth-first order: its split or LEAF, and the errors of a leaf there."""
+    """For each node, in depth-first order: its split or LEAF, and the loss of a leaf there."""
     rows = order.shape[1]
     nodes = np.empty((2 * min(2**depth, rows), 2), np.int64)
     weights = np.empty((2, data.classes), np.int64)
     scratch = _Scratch(np.empty(depth + 2, _PENDING), np.empty(rows, np.int64), *weights)
-    return nodes[: _grow(data, order.copy(), min_leaf, plan, nodes, scratch)]
+    return nodes[: _grow(data, data.squares, order.copy(), min_leaf, plan, nodes, scratch)]
 
 
 @lean_kernel
 def _grow(
     data: Dataset,
+    squares: Squares | None,
     order: np.ndarray,
     min_leaf: MinLeaf,
     plan: np.ndarray,
@@ -63,17 +65,19 @@ def _grow(
         if node == _PLANNED:
             node = plan[planned]
             planned += 1
-        weight, largest = weigh_classes(data, order[pending.feature], begin, end, scratch.totals)
+        weight, loss = weigh_leaf(data, squares, order[pending.feature, begin:end], scratch.totals)
         below = _PLANNED  # what this node's children are
         if node < LEAF:
             below = node + 1 if node < CART - 1 else LEAF
-            if largest == weight:
+            if loss == 0:
                 node = LEAF
+            elif squares is not None:
+                node = _least_squares_split(data, order[:, begin:end], weight, min_leaf, scratch)
             elif node == STUMP:
                 node = _best_split(data, order, begin, end, min_leaf, scratch)
             else:
                 node = _purest_split(data, order, begin, end, min_leaf, scratch)
-        nodes[count, 0], nodes[count, 1] = node, weight - largest
+        nodes[count, 0], nodes[count, 1] = node, loss
         count += 1
         if node == LEAF:
             continue
@@ -159,6 +163,32 @@ def _purest_split(
                 purity = left_squares / left_weight + right_squares / (total - left_weight)
                 if purity > best:
                     best, split = purity, feature << 32 | entry >> 32
+    return split
+
+
+@subkernel
+def _least_squares_split(
+    data: Any, order: np.ndarray, weight: int, min_leaf: MinLeaf, scratch: _Scratch
+) -> int:
+    """The first split of least squared error; LEAF if none is allowed."""
+    totals, left = scratch.totals, scratch.left
+    best, split = -1.0, LEAF
+    for feature in range(len(order)):
+        entries = order[feature]
+        first, stop = _allowed(data, entries, 0, len(entries), min_leaf)
+        left[:] = left_weight = 0
+        for position in range(stop):
+            row = entries[np.uint64(position)] & ROW
+            left[np.uint32(data.labels[row])] += int(data.squares.terms[row, VALUE])
+            left_weight += data.weights[row]
+            if position >= first and _ends_rank(entries, position):
+                on_left = on_right = 0.0
+                for label in range(len(left)):
+                    on_left += float(left[label]) ** 2
+                    on_right += float(totals[label] - left[label]) ** 2
+                explained = on_left / left_weight + on_right / (weight - left_weight)
+                if explained > best:
+                    best, split = explained, feature << 32 | entries[position] >> 32
     return split
 
 

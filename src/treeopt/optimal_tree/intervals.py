@@ -1,7 +1,7 @@
 """Intervals of split points, and the bounds that rule them out.
 
 Solving both sides of one split point bounds the points around it: more rows never make a side
-cheaper, nor dearer by more than their weight.
+cheaper. If the data is `capped`, nor do they make it dearer than if they were all errors.
 
 With a least leaf size, more rows can make a side cheaper. A side that gains up to k rows is
 bounded by solving it with leaves that may be k rows smaller. Such a solve is called *relaxed*.
@@ -14,7 +14,7 @@ import numpy as np
 
 from treeopt.core.jit import subkernel
 from treeopt.optimal_tree.dataset import Dataset
-from treeopt.optimal_tree.state import State
+from treeopt.optimal_tree.state import DEEP, State
 
 
 @subkernel
@@ -96,22 +96,32 @@ def begin_after(interval: Any, point: int, weight: int, larger_left: int, right:
 
 
 @subkernel
+def share_splits(frame: Any) -> range:
+    """Note the splits that the sides of a frame share, and return how many the left may have."""
+    levels = min(frame.depth - 1, 60) if frame.stage == DEEP else 1
+    full = (1 << levels) - 1
+    frame.side_splits = min(frame.splits - 1, 2 * full)
+    return range(max(frame.side_splits - full, 0), min(frame.side_splits, full) + 1)
+
+
+@subkernel
 def fill_queue(data: Dataset, state: State, level: int) -> None:
     """Queue for each feature the split points that leave large enough sides."""
-    frame = state.frames[level]
+    frame, order = state.frames[level], state.orders[level]
     frame.head = frame.tail = 0
-    for feature in range(len(data.ranks)):
-        interval = state.queues[level, frame.tail]
-        interval.feature = feature
-        interval.first, interval.last = frame.min_rows, frame.size - frame.min_rows
-        interval.low = state.orders[level, feature, 0] >> 32
-        interval.high = (state.orders[level, feature, frame.size - 1] >> 32) - 1
-        interval.left = interval.right = interval.right_offset = 0
-        interval.left_offset = -frame.weight * data.unit
-        if frame.min_weight:
-            too_heavy = (frame.weight - frame.min_weight + 1) * data.unit
-            _keep_between(data, state, level, interval, frame.min_weight * data.unit, too_heavy)
-        frame.tail += interval.low <= interval.high
+    for splits in share_splits(frame):
+        for feature in range(len(order)):
+            interval = state.queues[level, frame.tail]
+            interval.feature, interval.splits = feature, splits
+            interval.first, interval.last = frame.min_rows, frame.size - frame.min_rows
+            interval.low = order[feature, 0] >> 32
+            interval.high = (order[feature, frame.size - 1] >> 32) - 1
+            interval.left = interval.right = interval.right_offset = 0
+            interval.left_offset = -frame.weight * data.unit
+            if frame.min_weight:
+                too_heavy = (frame.weight - frame.min_weight + 1) * data.unit
+                _keep_between(data, state, level, interval, frame.min_weight * data.unit, too_heavy)
+            frame.tail += interval.low <= interval.high
 
 
 @subkernel

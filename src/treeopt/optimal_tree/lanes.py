@@ -4,6 +4,7 @@ Numba does not vectorise our inner loops, and these types compile for any proces
 here, and the classes of `sweep` and `tables`, run only at compile time: they emit instructions.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -24,19 +25,19 @@ intrinsic: Any = extending.intrinsic  # Its type stub counts the typing context 
 
 
 class Lanes(NamedTuple):
-    """What is known of each lane's split, as int64. Errors are in units of weight."""
+    """What is known of each lane's split, as int64. Losses are in grains."""
 
     min_rows: np.ndarray  # (LANES,) the fewest rows that a stump's leaf may have
     min_weight: np.ndarray  # (LANES,) the least weight that it may have
     size: np.ndarray  # (2, LANES) the rows on each side
     weight: np.ndarray  # (2, LANES) their weight
-    leaf: np.ndarray  # (2, LANES) the errors of a leaf
-    stump: np.ndarray  # (2, LANES) the errors of the best stump, at most those of a leaf
+    leaf: np.ndarray  # (2, LANES) the loss of a leaf
+    stump: np.ndarray  # (2, LANES) the loss of the best stump, at most that of a leaf
 
 
 def vectors(*shape: int) -> np.ndarray:
     """Memory for vectors of any width, which must start at a multiple of their size."""
-    size = np.prod(shape) * LANES
+    size = math.prod(shape) * LANES
     memory = np.empty(size + LANES, np.int64)
     start = -(memory.ctypes.data // 8) % LANES
     return memory[start : start + size].reshape(*shape, LANES)
@@ -55,28 +56,33 @@ def unpack(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     return opened
 
 
-def variants(builder: Any, weight: Any, *choices: tuple[Any, int]) -> Iterator[tuple[Any, ...]]:
-    """Branch to a copy of the code for each width of lane and each value of the choices.
+def branches(builder: Any, *choices: tuple[Any, int]) -> Iterator[tuple[int, ...]]:
+    """Branch to a copy of the code for each value of the choices.
 
-    A choice is a value and how many there can be. Narrower lanes are faster, so the branch takes
-    the narrowest that holds `weight`.
+    A choice is a value and how many there can be.
     """
     variant = I64(0)
-    for width in _WIDTHS[:-1]:
-        overflows = builder.icmp_signed(">=", weight, I64(2 ** (width - 1)))
-        variant = builder.add(variant, builder.zext(overflows, I64))
     for value, count in choices:
         variant = builder.add(builder.mul(variant, I64(count)), builder.zext(value, I64))
     done = builder.append_basic_block()
     switch = builder.switch(variant, done)
-    cases = product(_WIDTHS, *(range(count) for _, count in choices))
-    for case, (width, *values) in enumerate(cases):
+    for case, values in enumerate(product(*(range(count) for _, count in choices))):
         block = builder.append_basic_block()
         switch.add_case(I64(case), block)
         builder.position_at_end(block)
-        yield Emitter(builder, width), *values
+        yield values
         builder.branch(done)
     builder.position_at_end(done)
+
+
+def variants(builder: Any, weight: Any, *choices: tuple[Any, int]) -> Iterator[tuple[Any, ...]]:
+    """`branches` that also take the narrowest lanes that hold `weight`, as those are fastest."""
+    narrowest = I64(0)
+    for width in _WIDTHS[:-1]:
+        overflows = builder.icmp_signed(">=", weight, I64(2 ** (width - 1)))
+        narrowest = builder.add(narrowest, builder.zext(overflows, I64))
+    for index, *values in branches(builder, (narrowest, len(_WIDTHS)), *choices):
+        yield Emitter(builder, _WIDTHS[index]), *values
 
 
 class Emitter:

@@ -97,7 +97,9 @@ class _Model:
         objective[self.splits] = -self.problem.split_cost / self.scale
         high = np.ones(self.width)
         high[self.errors] = self.weights.sum()
-        parts = [*self._branch_rows(), *self._leaf_rows()]
+        most = min(self.problem.max_splits, self.branches)
+        limit = self._rows(1, 0, most, (1, self.splits))
+        parts = [limit, *self._branch_rows(), *self._leaf_rows()]
         integer = np.arange(self.width) < self.binaries
         return Program(objective, 0.0, *stack(parts), np.zeros(self.width), high, integer)
 
@@ -165,7 +167,7 @@ class _Model:
                 leaf, label = self._leaves(node)[-1], class_weights(data, order).argmax()
                 solution[self.reaches[leaf, order[0] & ROW]] = 1
                 solution[[self.used[leaf], self.predicts[leaf, label]]] = 1
-                solution[self.errors[leaf]] = tree.errors * data.unit / self.scale
+                solution[self.errors[leaf]] = tree.loss * data.grain / self.scale
         return solution
 
     def decode(self, solution: np.ndarray, order: np.ndarray, node: int = 0) -> Subtree:

@@ -22,7 +22,7 @@ def search(
     if depth == 1:
         tree = problem.stump(order)
         return SolvedTree(Status.OPTIMAL, tree, problem.cost(tree))
-    if not problem.min_weight:
+    if not problem.min_weight and problem.data.squares is None:
         problem = problem._replace(tables=make_tables(problem.data, depth))
     deepening = _Deepening(Exact(problem, run), order, depth, start)
     status = deepening.run()
@@ -69,7 +69,7 @@ class _Deepening:
         return self.exact.stopped or Status.OPTIMAL
 
     def _offer(self, tree: Subtree) -> None:
-        self.tree = min(self.tree, tree, key=self.problem.breaking_ties().cost)
+        self.tree = min(self.tree, self.problem.prune(tree), key=self.problem.breaking_ties().cost)
 
     def _solve(self, start: Subtree, order: np.ndarray, depth: int) -> Subtree:
         """Solve a subtree exactly. Only a solve of the full depth bounds the whole tree."""

@@ -6,7 +6,7 @@ tree of one split, on both its sides.
 
 import numpy as np
 
-from treeopt.core.jit import subkernel
+from treeopt.core.jit import inlined, subkernel
 from treeopt.optimal_tree.dataset import ROW, Dataset
 from treeopt.optimal_tree.intervals import (
     begin_after,
@@ -15,21 +15,24 @@ from treeopt.optimal_tree.intervals import (
     head,
     next_slot,
     relax,
+    share_splits,
     trim,
     weight_before,
 )
 from treeopt.optimal_tree.lanes import LANES
-from treeopt.optimal_tree.state import BEST, STUMP, WORK, State
-from treeopt.optimal_tree.sweep import NO_LIMIT, ROWS, ROWS_AND_WEIGHT, sweep
+from treeopt.optimal_tree.state import BEST, LEAF, STUMP, WORK, State
+from treeopt.optimal_tree.sweep import NO_LIMIT, ROWS, ROWS_AND_WEIGHT, Rows, sweep
 from treeopt.optimal_tree.tables import SPLITS_PER_BLOCK, tabulate
 
 _RELAXED, _TIGHTEST = range(2)  # the first index of `State.costs`
 
 
-@subkernel
+@inlined
 def solve_batch(data: Dataset, state: State, level: int) -> None:
     """Try the next points of the queue, with a stump or a leaf on each side."""
-    state.counters[WORK] += (state.frames[level].size + data.classes) * len(data.ranks)
+    state.counters[WORK] += (
+        (state.frames[level].size + data.classes) * len(data.ranks) * data.effort
+    )
     count = _choose_lanes(data, state, level)
     if count:
         _set_masks(state, level, count)
@@ -44,28 +47,34 @@ def solve_block(data: Dataset, state: State, level: int, entries: np.ndarray) ->
     masks, first = tables.masks[frame.head], frame.head * SPLITS_PER_BLOCK
     frame.head += 1
     tabulate(data, tables, lanes, state.table, masks, entries, frame.weight, frame.min_rows)
-    for lane in range(1, min(len(tables.splits) - first + 1, LANES)):
-        cost = _side_cost(data, state, 0, lane) + _side_cost(data, state, 1, lane)
-        allowed = min(lanes.size[0, lane], lanes.size[1, lane]) >= frame.min_rows
-        if allowed and cost + state.split_cost < frame.best:
-            _accept(state, level, cost + state.split_cost, tables.splits[first + lane - 1])
+    for splits in share_splits(frame):
+        for lane in range(1, min(len(tables.splits) - first + 1, LANES)):
+            cost = state.split_cost + _side_cost(data, state, 0, lane, splits)
+            cost += _side_cost(data, state, 1, lane, frame.side_splits - splits)
+            if (
+                cost < frame.best
+                and min(lanes.size[0, lane], lanes.size[1, lane]) >= frame.min_rows
+            ):
+                _accept(state, level, cost, tables.splits[first + lane - 1], splits)
     buckets_per_row = len(tables.buckets) // len(data.labels)
     state.counters[WORK] += len(tables.splits) * data.classes + frame.size * buckets_per_row
 
 
 @subkernel
-def _side_cost(data: Dataset, state: State, side: int, lane: int) -> int:
-    """The cost of a leaf or a stump, whichever is less, on one side of a lane's split."""
-    stump = state.lanes.stump[side, lane] * data.unit + state.split_cost
-    return min(state.lanes.leaf[side, lane] * data.unit, stump)
+def _side_cost(data: Dataset, state: State, side: int, lane: int, splits: int) -> int:
+    """The least cost of one side of a lane's split, with at most 0 or 1 `splits` of its own."""
+    leaf = state.lanes.leaf[side, lane] * data.grain
+    stump = state.lanes.stump[side, lane] * data.grain + state.split_cost
+    return min(leaf, stump) if splits else leaf
 
 
 @subkernel
-def _accept(state: State, level: int, cost: int, split: int) -> None:
+def _accept(state: State, level: int, cost: int, split: int, left_splits: int) -> None:
     """Make the frame's best tree this split, with the best stump or leaf on each side."""
-    state.frames[level].best = cost
-    tree = state.trees[level, BEST]
-    tree[0], tree[1], tree[2], tree[3] = 3, split, STUMP, STUMP
+    frame, tree = state.frames[level], state.trees[level, BEST]
+    frame.best, tree[0], tree[1] = cost, 3, split
+    tree[2] = STUMP if left_splits else LEAF
+    tree[3] = STUMP if frame.side_splits > left_splits else LEAF
 
 
 @subkernel
@@ -134,6 +143,7 @@ def _set_masks(state: State, level: int, count: int) -> None:
 def _sweep_lanes(data: Dataset, state: State, level: int, count: int) -> None:
     """Fill `state.costs`: by a relaxed sweep, then by an exact one if some lane may still win."""
     frame, lanes, costs, order = state.frames[level], state.lanes, state.costs, state.orders[level]
+    usable = frame.usable if frame.side_splits else min(frame.usable, 1)  # Leaves need one walk.
     for kind in range(_RELAXED, _TIGHTEST + 1):
         limits, exact = NO_LIMIT, True
         for lane in range(count):
@@ -143,20 +153,24 @@ def _sweep_lanes(data: Dataset, state: State, level: int, count: int) -> None:
             lanes.min_rows[lane], lanes.min_weight[lane] = min_rows, weight
             limits = max(limits, ROWS_AND_WEIGHT if weight else ROWS if min_rows > 1 else NO_LIMIT)
             exact &= min_rows == frame.min_rows and weight == frame.min_weight
-        sweep(state.sweep, lanes, order, frame.size, frame.usable, frame.weight, limits)
-        best, split = frame.best, 0
+        sweep(
+            data, state.sweep, lanes, Rows(order, frame.size, frame.weight, usable, count, limits)
+        )
+        best, winner = frame.best, 0
         for lane in range(count):
-            total = state.split_cost
+            total, splits = state.split_cost, state.batch[lane].splits
             for side in range(2):
-                cost = _side_cost(data, state, side, lane)
+                cost = _side_cost(data, state, side, lane, splits)
                 costs[kind, side, lane] = costs[_TIGHTEST, side, lane] = cost
-                total += cost
+                total, splits = total + cost, frame.side_splits - splits
             if total < best:
-                best, split = total, state.batch[lane].feature << 32 | state.ranks[lane]
+                best, winner = total, lane
         if best == frame.best:
             return
         if exact:
-            _accept(state, level, best, split)
+            interval = state.batch[winner]
+            split = interval.feature << 32 | state.ranks[winner]
+            _accept(state, level, best, split, interval.splits)
             return
 
 
@@ -164,17 +178,17 @@ def _sweep_lanes(data: Dataset, state: State, level: int, count: int) -> None:
 def _queue_remainders(data: Dataset, state: State, level: int, count: int) -> None:
     """Queue what lies before each lane's point, and after the last one in each interval."""
     frame, points, weights = state.frames[level], state.lanes.size[0], state.lanes.weight[0]
-    relaxed, tightest = state.costs[_RELAXED], state.costs[_TIGHTEST]
+    relaxed, tightest, capped = state.costs[_RELAXED], state.costs[_TIGHTEST], data.capped
     for lane in range(count):
         point, weight = points[lane], weights[lane] * data.unit
         before = next_slot(state, level, state.batch[lane])
         if state.follows[lane]:
             last = lane - 1
             passed = weights[last] * data.unit
-            begin_after(before, points[last], passed, relaxed[0, last], tightest[1, last])
-        end_before(before, point, weight, tightest[0, lane], relaxed[1, lane])
+            begin_after(before, points[last], passed, relaxed[0, last], tightest[1, last] * capped)
+        end_before(before, point, weight, tightest[0, lane] * capped, relaxed[1, lane])
         frame.tail += trim(data, state, level, before)
         if not state.follows[lane + 1]:
             after = next_slot(state, level, state.batch[lane])
-            begin_after(after, point, weight, relaxed[0, lane], tightest[1, lane])
+            begin_after(after, point, weight, relaxed[0, lane], tightest[1, lane] * capped)
             frame.tail += trim(data, state, level, after)

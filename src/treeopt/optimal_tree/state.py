@@ -3,7 +3,8 @@
 A *frame* looks for the cheapest tree on a set of rows that costs less than a given *budget*. To try
 a split, it solves each of the split's two *sides* in the frame above it. A *split point* is the
 number of a frame's rows that a split sends left, and an *interval* is a run of one feature's split
-points that may still give a better tree.
+points that may still give a better tree. Under a limit on the splits, a feature has an interval for
+each way to share them between the sides.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from treeopt.optimal_tree.tables import Tables
 
 # A tree is its length, then its nodes in depth-first order: `feature << 32 | rank`, or these.
 LEAF, STUMP = -1, -2  # STUMP stands for the best tree of at most one split
+
+UNLIMITED = 2**62  # splits in a tree
 
 BEST = 2  # a level's best tree follows those of its two sides
 
@@ -37,6 +40,7 @@ def _record(*names: str) -> np.dtype:
 # `left_offset + W`, and its right side at least `right` and `right_offset - W`.
 INTERVAL = _record(
     "feature",
+    "splits",  # the most on the left side; the right side may have the rest of `side_splits`
     "first",  # the points that may still win, ends included
     "last",
     "low",  # the block of ranks that deep frames halve, ends included
@@ -49,14 +53,16 @@ INTERVAL = _record(
 FRAME = _record(
     "stage",
     "depth",
+    "splits",  # the most in its tree
+    "side_splits",  # the most on both sides of its root together, at this stage
     "min_rows",  # in a leaf
     "min_weight",  # in a leaf
     "size",  # rows
     "weight",
-    "unavoidable",  # the cost of the rows that no tree can get right
+    "unavoidable",  # the cost of its rows in any tree
     "best",  # the cost of the tree found, and until then the budget that it has to beat
     "floor",  # no tree that is yet to be tried costs less
-    "key",  # two hashes of the rows, the depth and the leaf limits, for the cache
+    "key",  # two hashes of the rows, the depth and the other limits, for the cache
     "check",
     "usable",  # features that are not constant
     "head",  # the queue is a ring; its head is the interval being worked on

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.dataset import ROW
+from treeopt.optimal_tree.dataset import ROW, is_squared
 from treeopt.optimal_tree.lanes import I64, SIDES, Emitter, intrinsic, unpack, variants
+from treeopt.optimal_tree.squared_sweep import emit_squared_sweep
 
 NO_LIMIT, ROWS, ROWS_AND_WEIGHT = range(3)  # which limits a stump's leaves keep to
 
@@ -22,39 +23,44 @@ class Sweep(NamedTuple):
     masks: np.ndarray  # (all rows,) uint32
     labels: np.ndarray  # (all rows,) int32
     weights: np.ndarray  # (all rows,) with two classes, negative for class 0
-    tallies: np.ndarray  # (classes, 4) vectors: `count` and `correct` of `_ManyClasses`, by side
+    tallies: np.ndarray  # (classes, 4) vectors, for what a sweep keeps of each class
+
+
+class Rows(NamedTuple):
+    """What one sweep covers: the rows in `order[:, :size]`."""
+
+    order: np.ndarray
+    size: int
+    weight: int  # of those rows
+    usable: int  # entries of `Sweep.features`
+    lanes: int  # in use
+    limits: int  # which of `Lanes.min_rows` and `Lanes.min_weight` apply
 
 
 @intrinsic
-def sweep(
-    _: Any, arrays: Any, lanes: Any, order: Any, size: Any, usable: Any, weight: Any, limits: Any
-) -> Any:
-    """Fill `lanes.leaf` and `lanes.stump` for the rows in `order[:, :size]`.
-
-    `usable` counts the entries of `arrays.features`, and `weight` is that of all the rows. `limits`
-    says which of `lanes.min_rows` and `lanes.min_weight` apply.
-    """
+def sweep(_: Any, data: Any, arrays: Any, lanes: Any, rows: Any) -> Any:
+    """Fill `lanes.leaf` and `lanes.stump`. Only the code for the loss of `data` is compiled."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        arrays, lanes, order, size, usable, weight, asked = unpack(
-            context, builder, signature.args, values
-        )
-        classes = builder.extract_value(arrays.tallies.shape, 0)
-        is_binary = builder.icmp_signed("==", classes, I64(2))
-        for emitter, binary, limits in variants(
-            builder, weight, (is_binary, 2), (asked, ROWS_AND_WEIGHT + 1)
-        ):
-            counter = _TwoClasses(emitter) if binary else _ManyClasses(emitter, arrays, classes)
-            _walk(counter, arrays, lanes, order, size, usable, limits)
+        emit = emit_squared_sweep if is_squared(data) else _emit_error_sweep
+        emit(builder, *unpack(context, builder, signature.args, values))
         return context.get_dummy_value()
 
-    return types.void(arrays, lanes, order, *[types.int64] * 4), generate
+    return types.void(data, arrays, lanes, rows), generate
 
 
-def _walk(
-    counter: Any, arrays: Any, lanes: Any, order: Any, size: Any, usable: Any, limits: int
-) -> None:
+def _emit_error_sweep(builder: Any, data: Any, arrays: Any, lanes: Any, rows: Any) -> None:
+    is_binary = builder.icmp_signed("==", data.classes, I64(2))
+    for emitter, binary, limits in variants(
+        builder, rows.weight, (is_binary, 2), (rows.limits, ROWS_AND_WEIGHT + 1)
+    ):
+        counter = _TwoClasses(emitter) if binary else _ManyClasses(emitter, arrays, data.classes)
+        _walk(counter, arrays, lanes, rows, limits)
+
+
+def _walk(counter: Any, arrays: Any, lanes: Any, rows: Any, limits: int) -> None:
     """Emit the loops over features and rows. The `counter` keeps the best stump so far."""
+    order = rows.order
     e, b = counter.emitter, counter.emitter.builder
     # For each limit: what each side has seen so far, and the range in which it may be split.
     measures = []
@@ -81,9 +87,9 @@ def _walk(
             new = b.select(fits, new, old)
         b.store(new, variable)
 
-    with e.loop(usable) as index:
+    with e.loop(rows.usable) as index:
         first = b.mul(e.item(arrays.features, index), b.extract_value(order.shape, 1))
-        last = b.add(first, b.sub(size, I64(1)))
+        last = b.add(first, b.sub(rows.size, I64(1)))
         for seen, _, _ in measures:
             e.clear(seen)
         counter.begin()

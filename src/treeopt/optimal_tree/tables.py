@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.dataset import ROW, Dataset
+from treeopt.optimal_tree.dataset import ROW, Dataset, is_squared
 from treeopt.optimal_tree.lanes import I64, LANES, SIDES, Emitter, intrinsic, unpack, variants
 
 SPLITS_PER_BLOCK = LANES - 1  # lane 0 sends every row left, and so gives the totals
@@ -123,6 +123,8 @@ def tabulate(
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if is_squared(signature.args[0]):  # has no tables
+            return context.get_dummy_value()
         data, tables, lanes, memory, masks, entries, weight, min_rows = unpack(
             context, builder, signature.args, values
         )

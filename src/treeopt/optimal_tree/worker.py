@@ -16,6 +16,7 @@ from treeopt.optimal_tree.state import (
     OPENED,
     SWEEPS,
     TABLES,
+    UNLIMITED,
     WORK,
     State,
 )
@@ -39,7 +40,8 @@ class Worker:
         if levels > 1:
             orders = _empty(levels, features, rows)
             orders[0] = order
-        slots = 1 << (2 * features + 3 * MOST_INTERVALS).bit_length()
+        shares = 1 if problem.max_splits == UNLIMITED else problem.max_splits
+        slots = 1 << (2 * features * shares + 3 * MOST_INTERVALS).bit_length()
         self._state = State(
             split_cost=problem.split_cost,
             frames=np.zeros(levels, FRAME),
@@ -67,10 +69,10 @@ class Worker:
         )
         self._root = root = self._state.frames[0]
         root["depth"], root["min_rows"], root["size"] = depth, problem.min_rows, rows
-        root["min_weight"] = problem.min_weight
+        root["min_weight"], root["splits"] = problem.min_weight, problem.max_splits
         root["weight"], root["floor"] = data.weights[order[0] & ROW].sum(), problem.floor(order)
-        frames.open_frame(data, self._state, 0)
         root["stage"] = DEEP if depth > 2 else SWEEPS
+        frames.open_frame(data, self._state, 0)
 
     @property
     def opened(self) -> int:

@@ -35,7 +35,13 @@ def splits_of(model):
     return model.tree_.feature.tolist(), model.tree_.threshold.tolist()
 
 
-@parametrize_with_checks([OptimalTreeClassifier()])
+@parametrize_with_checks(
+    [
+        OptimalTreeClassifier(),
+        OptimalTreeClassifier(2, criterion="gini"),
+        treeopt.OptimalTreeRegressor(),
+    ]
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -59,7 +65,7 @@ def test_scikit_learn_prints_and_plots_the_tree():
         "|--- größe >  3.00",
         "|   |--- class: high",
     ]
-    assert "gini = 0.5" in export_graphviz(model)
+    assert "misclassification = 0.5" in export_graphviz(model)
     axes = FigureCanvasAgg(Figure()).figure.subplots()
     assert "samples = 4\nvalue = [2, 2]" in plot_tree(model, ax=axes)[0].get_text()
 
@@ -74,7 +80,8 @@ def test_the_nodes_agree_with_scikit_learns_own_reading_of_them():
     for leaf, shares in zip(leaves, model.predict_proba(X), strict=True):
         totals = np.bincount(y, weights * (leaves == leaf))
         assert shares == pytest.approx(totals / totals.sum())
-    assert model.feature_importances_.sum() == pytest.approx(1)
+    model = OptimalTreeClassifier(criterion="gini").fit(X, y, weights)
+    assert model.feature_importances_ == pytest.approx(model.tree_.compute_feature_importances())
 
 
 @pytest.mark.parametrize("low", [0.0, 1.0, 1e8, -1e-300, 5e-324, 1.7e308, -1.7e308])
@@ -118,7 +125,7 @@ def test_tables_of_any_kind_give_the_same_tree():
     frame = pd.DataFrame((IRIS[0] * 10).round(), columns=list("abcd"))
     y = IRIS[1]
     expected = splits_of(OptimalTreeClassifier().fit(frame.to_numpy(), y))
-    tables = [frame.astype(kind) for kind in ("Int64", "float32", "int64[pyarrow]", "category")]
+    tables = [frame.astype(kind) for kind in ("Int64", "float32", "int64[pyarrow]", object)]
     for X in [*tables, frame.set_axis([0] * 150), pl.from_pandas(frame), frame.values.tolist()]:
         assert splits_of(OptimalTreeClassifier().fit(X, pd.Series(y, dtype="Int64"))) == expected
 
@@ -155,7 +162,8 @@ def test_degenerate_sets_are_ordinary(solver, X, y, parameters, objective, leave
 @pytest.mark.parametrize(
     ("X", "y", "weights", "message"),
     [
-        ([[np.nan], [1]], [0, 1], None, "NaN"),
+        ([[0], [1]], [0, np.nan], None, "NaN"),
+        ([["a"], ["b"]], [0, 1], None, "could not convert|strings"),
         ([[np.inf], [1]], [0, 1], None, "infinity"),
         (np.empty((0, 2)), [], None, "0 sample"),
         ([[0], [1]], [0.5, 1.5], None, "continuous"),
@@ -174,6 +182,9 @@ def test_bad_input_is_refused(X, y, weights, message):
         *[("max_depth", value) for value in (0, None, 2.5, 65)],
         *[("alpha", value) for value in (-1, np.nan, np.inf)],
         ("min_samples_leaf", 0),
+        ("criterion", "entropy"),
+        *[("max_leaf_nodes", value) for value in (1, 2.5)],
+        *[("categorical_features", value) for value in ("all", [4], [-1], ["petal"], [True])],
         ("class_weight", "even"),
         ("class_weight", {0: -1}),
         ("time_limit", -1),
@@ -193,6 +204,12 @@ def test_what_cannot_be_done_is_refused():
         OptimalTreeClassifier().fit(sparse.csr_array(IRIS[0]), IRIS[1])
     with pytest.raises(treeopt.InputError, match='solver="search"'):
         OptimalTreeClassifier(12, solver="scip").fit(*hard_set())
+    with pytest.raises(treeopt.InputError, match="Rescale"):
+        treeopt.OptimalTreeRegressor().fit([[0], [1]], [1e308, -1e308])
+    with pytest.raises(treeopt.InputError, match='criterion="gini"'):
+        OptimalTreeClassifier(criterion="gini", solver="scip").fit(*IRIS)
+    with pytest.raises(treeopt.InputError, match='criterion="squared_error"'):
+        treeopt.OptimalTreeRegressor(solver=treeopt.SCIP()).fit(*IRIS)
 
 
 @pytest.mark.parametrize("depth", [2, 3, 6])

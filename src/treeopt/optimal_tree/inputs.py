@@ -1,0 +1,113 @@
+"""The user's table as numbers: each label becomes its code, and whatever is missing NaN."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from treeopt.errors import InputError
+from treeopt.model.frames import frame_or_array
+from treeopt.model.labels import listing, python_labels, respelled, sorted_labels
+
+Categories = Mapping[int, tuple[Hashable, ...]]  # the labels of each categorical column, by code
+
+
+def read_labels(X: Any, chosen: Any) -> tuple[Any, Categories]:
+    """`X` encoded, and the labels in the columns that `categorical_features` stands for."""
+    by_dtype = isinstance(chosen, str)
+    if _is_refused(X) or (by_dtype and not _may_have_labels(X)):
+        return X, {}
+    if chosen is None:
+        return encode(X, {}), {}
+    frame = _as_frame(X)
+    positions = _by_dtype(frame) if by_dtype else _positions(chosen, list(frame.columns))
+    categories = {position: _labels(frame.iloc[:, position]) for position in positions}
+    return encode(frame, categories), categories
+
+
+def encode(X: Any, categories: Categories) -> Any:
+    """`X` with codes for labels. A label without a code counts as missing."""
+    if _is_refused(X) or not (categories or _may_have_labels(X)):
+        return X
+    frame = _as_frame(X).copy(deep=False)
+    for position, dtype in enumerate(frame.dtypes):
+        if position in categories:
+            frame.isetitem(position, _codes(frame.iloc[:, position], categories[position]))
+        elif dtype == np.dtype(object):  # `pd.NA` does not convert to a float.
+            column = frame.iloc[:, position]
+            frame.isetitem(position, column.where(column.notna(), np.nan))
+    return frame
+
+
+def _is_refused(X: Any) -> bool:
+    """Whether scikit-learn has an error for the shape of `X`, and so must see it as it is."""
+    return sparse.issparse(X) or getattr(X, "ndim", 2) != 2
+
+
+def _may_have_labels(X: Any) -> bool:
+    """Whether this is a frame, other than one of pandas with only numbers."""
+    if not hasattr(X, "columns"):
+        return False
+    return not hasattr(X, "iloc") or any(dtype.kind in "OUS" for dtype in X.dtypes.to_numpy())
+
+
+def _as_frame(X: Any) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(frame_or_array(X, "X"))
+
+
+def _by_dtype(frame: Any) -> list[int]:
+    """The columns of categories, and those that hold any text."""
+    return [
+        position
+        for position, dtype in enumerate(frame.dtypes)
+        if dtype.name == "category"
+        or (
+            dtype.kind in "OUS"
+            and any(isinstance(value, str | bytes) for value in frame.iloc[:, position])
+        )
+    ]
+
+
+def _positions(chosen: Any, names: list[Hashable]) -> list[int]:
+    """Columns by name, by position or as a mask."""
+    chosen = python_labels(chosen)
+    if chosen and all(isinstance(entry, bool) for entry in chosen):
+        if len(chosen) != len(names):
+            raise InputError(
+                f"categorical_features is a mask of {len(chosen)} entries, but X has "
+                f"{len(names)} columns."
+            )
+        return np.flatnonzero(chosen).tolist()
+    known = {name: position for position, name in enumerate(names)}
+    known |= {position: position for position in range(len(names))}
+    if unknown := [entry for entry in chosen if entry not in known]:
+        raise InputError(
+            f"categorical_features has {listing(unknown)}, but the columns of X are "
+            f"{listing(names)}. Give their names, or their positions from 0."
+        )
+    return sorted({known[entry] for entry in chosen})
+
+
+def _labels(column: Any) -> tuple[Hashable, ...]:
+    """In the order of an ordered category, and otherwise sorted."""
+    present = column.dropna().unique()
+    if getattr(column.dtype, "ordered", False):
+        return python_labels(present.sort_values())
+    return sorted_labels(python_labels(present))
+
+
+def _codes(column: Any, labels: tuple[Hashable, ...]) -> np.ndarray:
+    index, present = column.factorize()
+    present = python_labels(present)
+    code_of = {label: code for code, label in enumerate(labels)}
+    # A file may have turned "02139" into 2139. That is no new label.
+    for given, known in respelled(set(present) - code_of.keys(), labels).items():
+        if isinstance(given, str) != isinstance(known, str):
+            raise InputError(
+                f"Column {column.name!r} has the label {given!r}, but the tree was fitted with "
+                f"{known!r}. Give the column the type that it had then."
+            )
+    return np.array([*(code_of.get(label, np.nan) for label in present), np.nan], float)[index]
