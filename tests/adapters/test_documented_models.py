@@ -20,7 +20,7 @@ from treeopt.adapters.registry import READERS
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
 CLASSES = dict(all_estimators()) | vars(lgb) | vars(catboost)
 CLASSES |= {name: getattr(xgb, name) for name in xgb.__all__ if name.startswith(("XGB", "Booster"))}
-CLASSES["OptimalTreeClassifier"] = treeopt.OptimalTreeClassifier
+CLASSES |= {name: getattr(treeopt, name) for name in treeopt.__all__ if name.startswith("Optimal")}
 QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1, "iterations": 3}
 X, y = sample()
 LABEL = 1 * (y > 0)

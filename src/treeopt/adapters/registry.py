@@ -16,7 +16,8 @@ _READERS = {
     "catboost.read_model": "catboost.CatBoost catboost.CatBoostRegressor "
     "catboost.CatBoostClassifier catboost.CatBoostRanker",
     "sklearn.forests.read_tree": "sklearn.DecisionTreeRegressor sklearn.DecisionTreeClassifier",
-    "sklearn.forests.read_optimal_tree": "treeopt.OptimalTreeClassifier",
+    "sklearn.forests.read_optimal_tree": "treeopt.OptimalTreeClassifier "
+    "treeopt.OptimalTreeRegressor",
     "sklearn.forests.read_forest": "sklearn.ForestRegressor sklearn.ForestClassifier",
     "sklearn.forests.read_isolation_forest": "sklearn.IsolationForest",
     "sklearn.boosting.read_gradient_boosting": "sklearn.GradientBoostingRegressor "

@@ -26,7 +26,7 @@ from treeopt.model import links
 from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.model.form import Form
 from treeopt.model.labels import python_labels
-from treeopt.model.trees import Trees, assemble, tree_sizes
+from treeopt.model.trees import Trees, assemble, tree_sizes, with_subsets
 
 _NODE_FIELDS = {"left_child", "right_child", "feature", "threshold", "missing_go_to_left"}
 _NODE_FIELDS |= {
@@ -47,11 +47,23 @@ def read_forest(model: Any, given: Given) -> Reading:
 
 
 def read_optimal_tree(model: Any, given: Given) -> Reading:
-    """treeopt's own classifier has a scikit-learn tree, but compares float64 and refuses NaN."""
-    ensemble, rounding, *_ = read_tree(model, given)
-    trees = ensemble.trees._replace(threshold=np.array(model.tree_.threshold))
-    features = tuple(Feature(feature.name, accepts_missing=False) for feature in ensemble.features)
-    return Reading(replace(ensemble, features=features, trees=trees), rounding, model.predict_proba)
+    """treeopt's own estimators have a scikit-learn tree, but compare float64 and keep their labels.
+
+    A label that a split does not list goes right.
+    """
+    ensemble, rounding, public, *_ = read_tree(model, given)
+    labels = {
+        index: tuple(dict.fromkeys([*own, *given.labels.get(index, ())]))
+        for index, own in model.categories_.items()
+        if own
+    }
+    subsets = [
+        (np.array([node]), np.array([[x in left for x in labels[model.tree_.feature[node]]]]))
+        for node, left in model.left_categories_.items()
+    ]
+    trees = with_subsets(ensemble.trees._replace(threshold=model.tree_.threshold), subsets)
+    features = tuple(Feature(own.name, labels.get(i)) for i, own in enumerate(ensemble.features))
+    return Reading(replace(ensemble, features=features, trees=trees), rounding, public)
 
 
 def _read_average(model: Any, members: Sequence[Any], given: Given) -> Reading:
