@@ -10,6 +10,7 @@ model. A peer that reaches the limit counts with the time that it took, so its r
 """
 
 import argparse
+import copy
 import gzip
 import math
 import time
@@ -53,7 +54,7 @@ def timed(options: argparse.Namespace, *arguments: Any, **keywords: Any) -> tupl
     """The frame of `counterfactuals`, and the seconds per row."""
     keywords |= {"threads": 1, "progress": False, "time_limit_each": options.limit}
     seconds: list[float] = []
-    while not seconds or (len(seconds) < 3 and sum(seconds) < 1):
+    while len(seconds) < 2 or (len(seconds) < 4 and sum(seconds[1:]) < 1):  # The first may compile.
         began = options.clock()
         frame = treeopt.counterfactuals(*arguments, **keywords)
         seconds.append(options.clock() - began)
@@ -246,7 +247,10 @@ def ocean_distance(case: Case, targets: np.ndarray, limit: float) -> Peer:
     discrete, encoded = (tuple(case.kinds.index[case.kinds == kind]) for kind in "DE")
     data, mapper = ocean.feature.parse_features(case.data, discretes=discrete, encoded=encoded)
     assert np.allclose(data, case.model[0].transform(case.data))
-    explainer = ocean.ConstraintProgrammingExplainer(case.model[-1], mapper=mapper)
+    learner = copy.deepcopy(case.model[-1])
+    if isinstance(learner, xgboost.XGBClassifier):  # OCEAN finds its columns by name.
+        learner.get_booster().feature_names = [" ".join(np.atleast_1d(k)).strip() for k in data]
+    explainer = ocean.ConstraintProgrammingExplainer(learner, mapper=mapper)
     queries = case.model[0].transform(case.queries)
 
     def distance(row: int) -> float | None:
@@ -339,9 +343,6 @@ def main() -> None:
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for norm in (1, "inf"):  # Compile.
-        model = RandomForestClassifier(3, bootstrap=False).fit(np.eye(4), [0, 0, 1, 1])
-        treeopt.counterfactuals(model, np.eye(4), norm=norm)
     run_parts({"radii": radii, "nearest": nearest, "table": table}, options)
 
 
