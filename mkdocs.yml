@@ -7,6 +7,7 @@ nav:
   - Tolerances and windows: tolerances.md
   - Exploring: exploring.md
   - One budget over many rows: allocate.md
+  - Counterfactuals and robustness: counterfactuals.md
   - Fairness and monotonicity: verification.md
   - Supported models: models.md
   - Solvers: solvers.md
@@ -16,6 +17,7 @@ nav:
   - Timings of Mišić's model: benchmarks/formulation.md
   - Timings of allocate: benchmarks/allocate.md
   - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
+  - Timings of counterfactuals: benchmarks/counterfactuals.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

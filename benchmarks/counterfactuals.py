@@ -236,7 +236,12 @@ def treecf_distance(case: Case, targets: np.ndarray, limit: float) -> Peer:
     def distance(row: int) -> float | None:
         target = treecf.Target.raw(op=">=" if targets[row] else "<=", value=level)
         found = explainer.explain(queries[row], target, "exact", limit, seed=0, node_budget=10**12)
-        return found.distance if getattr(found, "proof", "") == "optimal" else None
+        if getattr(found, "proof", "") != "optimal":
+            return None
+        change = np.abs(found.x_cf - queries[row])  # It leaves some whole numbers at a threshold.
+        return float(
+            np.where(kinds == "F", change, np.ceil(change)) @ np.where(kinds == "E", 0.5, 1)
+        )
 
     return distance
 

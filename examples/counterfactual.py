@@ -35,7 +35,9 @@ def advise(model: lightgbm.LGBMClassifier, applicants: pd.DataFrame) -> None:
     advice = treeopt.counterfactuals(model, declined, "good", data=applicants, **RULES)
     answered = advice[advice["status"] == "optimal"]
     accepted = (model.predict(answered[applicants.columns]) == "good").sum()
-    print(f"Of {len(declined)} declined applicants, {len(answered)} get advice that is proved least.")
+    print(
+        f"Of {len(declined)} declined applicants, {len(answered)} get advice that is proved least."
+    )
     print(f"The model accepts {accepted} of them if they follow it. No change can help the rest.\n")
     changes = treeopt.what_changes(declined, advice)
     print(changes["feature"].value_counts().rename("applicants").to_frame(), end="\n\n")

@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     ("name", "expected"),
     [
         ("concrete", "proved optimal"),
-        ("counterfactual", "proved optimal"),
+        ("counterfactual", "More Income never lowers it. That is proved."),
         ("mix_design", "Of its batches, 0.000% are too weak"),
         ("pricing", "proved optimal"),
         ("shared_budget", "proved optimal"),

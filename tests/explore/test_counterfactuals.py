@@ -177,6 +177,19 @@ def test_full_solves_agree_with_the_quick_ones(loans, norm):
     assert full.distance.tolist() == pytest.approx(quick.distance.tolist())
 
 
+@pytest.mark.parametrize("norm", [1, "inf"])
+def test_an_input_that_misses_the_target_only_by_rounding_is_no_answer(norm):
+    model, data = fitted("xgboost", 2)
+    rows = data[model.predict(data) == 0][:1]
+    first = treeopt.counterfactuals(model, rows, 1, data=data, step=STEPS, norm=norm)
+    level = np.nextafter(float(model.predict_proba(first[list(GRID)])[0, 1]), 1)
+
+    def holds(inputs, own):
+        return model.predict_proba(inputs)[:, 1].astype(float) >= level
+
+    compare(model, data, rows, [treeopt.prediction(model) >= level], holds, norm=norm)
+
+
 def test_a_row_without_an_answer_costs_no_other_row():
     model, data = fitted("xgboost", 2)
     rows = data.loc[[data.rate.isna().idxmax(), data.rate.idxmin()]].assign(age=0, debt=0)
@@ -277,3 +290,9 @@ def test_a_regressor_needs_constraints_as_its_target():
         treeopt.counterfactuals(model, inputs)
     advice = treeopt.counterfactuals(model, inputs, treeopt.prediction(model) >= 6.5, step=1)
     assert advice.distance.tolist() == [7, 6, 5, 4, 3, 2, 1, 0, 0, 0]
+
+
+def test_a_classifier_of_one_class_has_no_other():
+    model = RandomForestClassifier(2).fit(np.eye(2), ["yes", "yes"])
+    assert treeopt.counterfactuals(model, [[0, 1]]).status.item() == "infeasible"
+    assert treeopt.counterfactuals(model, [[0, 1]], "yes").distance.item() == 0

@@ -98,8 +98,8 @@ class Within:
             cell, cost, plain
         )
 
-    def searcher(self) -> "Searcher":
-        """Space for one thread's searches."""
+    def searcher(self, share: float) -> "Searcher":
+        """Space for one thread's searches, within a share of the memory limit."""
         prepared, (node_limit, memory_limit) = self._prepared, self._limits
         problem, axes = prepared.problem, prepared.axes
         n_cells, n_features = len(problem.allowed), len(problem.cells.integer)
@@ -117,7 +117,9 @@ class Within:
         if setup.scaled is not None:
             setup = setup._replace(scaled=setup.scaled._replace(features=np.arange(n_features)))
         nodes = np.inf if node_limit is None else node_limit
-        builder, thread = new_builder(prepared, setup, (nodes, memory_limit), _SOLVE_WORK, _COPIES)
+        builder, thread = new_builder(
+            prepared, setup, (nodes, share * memory_limit), _SOLVE_WORK, _COPIES
+        )
         thread.stack.probe["stops_at_input"] = not self._is_sum
         root = builder.root
         scratch = np.empty(len(slots), _REACH), np.empty(len(root.leaves)), root.decided.copy()

@@ -50,9 +50,10 @@ class Finders:
         resolver = Resolver(statement.space, statement.tolerances)
         formulas = [f for f in self._question.formulas(resolver) if not f.is_bound]
         parts = [part for formula in formulas for part in formula.flat_parts()]
-        if not all(isinstance(part, ModelOutput | Membership) for part in parts):
-            return None
         decisions = self._rivals(own)
+        is_cellwise = all(isinstance(part, ModelOutput | Membership) for part in parts)
+        if not is_cellwise or not (decisions or own == ANY_CLASS):
+            return None
         if len(decisions) > 1 and not len(resolver.tolerances.feature):
             decisions = [self._question.decisions[own]]  # Its leads are those of `_leads`, negated.
         task = statement._replace(constraints=[*statement.constraints, *decisions]).task(resolver)

@@ -113,7 +113,11 @@ class Nearest:
 
     def _narrow_together(self, bracket: Bracket, run: Run) -> None:
         """Close the brackets of all rows that are easy, in rounds of compiled searches."""
-        searchers = [target.within.searcher() for target in self._targets if target.within]
+        searchers = [
+            target.within.searcher(1 / len(self._targets))
+            for target in self._targets
+            if target.within
+        ]
         rows, power = np.arange(len(bracket.upper)), 1 + (self._norm == 2)
         trial, is_stuck = np.zeros(len(rows)), np.zeros(bracket.lower.shape, bool)
         while len(rows) and not run.clock.expired:
@@ -205,6 +209,7 @@ class Nearest:
                 x = self._moves.inputs(origins.values[own[left]], cell[left])
                 is_met[places[left]] = is_good = target.is_met(Points(cell[left], x))
                 table.x[own[left][is_good]] = x[is_good, : table.x.shape[1]]
+                bracket.offer(own[left][is_good], index, cell[left][is_good])
         return is_met
 
 

@@ -17,6 +17,8 @@ from treeopt.explore.counterfactuals.moves import Origins
 from treeopt.explore.counterfactuals.sloped import changed
 from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 
+_LEAST_BATCH = 32  # parts that are solved at a time, however few the rows
+
 _Features = frozenset[int]
 
 
@@ -40,17 +42,18 @@ def ranked(
         return AnswerTable(*(field[:, None] for field in solve(origins)))
     table = AnswerTable.blank((len(origins.values), k), len(is_given))
     rankings = [_Ranking(AnswerTable(*fields)) for fields in zip(*table, strict=True)]
-    while asked := [(row, own) for row, r in enumerate(rankings) for own in r.next_parts()]:
-        parts = origins.at(np.array([row for row, _ in asked]))
-        for is_frozen, (_, frozen) in zip(parts.is_frozen, asked, strict=True):
+    asked: list[tuple[int, _Features]] = []
+    size = max(len(rankings), _LEAST_BATCH)
+    while asked := asked or [(i, own) for i, r in enumerate(rankings) for own in r.next_parts()]:
+        batch, asked = asked[:size], asked[size:]
+        parts = origins.at(np.array([row for row, _ in batch]))
+        for is_frozen, (_, frozen) in zip(parts.is_frozen, batch, strict=True):
             is_frozen[list(frozen)] = True
         found = solve(parts)
         is_changed = changed(parts.values, found.x) & is_given
-        for (row, frozen), flags, *fields in zip(asked, is_changed, *found, strict=True):
+        for (row, frozen), flags, *fields in zip(batch, is_changed, *found, strict=True):
             rankings[row].add(frozen, frozenset(np.flatnonzero(flags).tolist()), *fields)
         if (found.status == CODES[Status.INTERRUPTED]).any():
-            for ranking in rankings:
-                ranking.next_parts()
             table.close(Status.INTERRUPTED, -1.0)
             break
     return table

@@ -60,7 +60,10 @@ class Sloped:
 
     def _solve(self, values: np.ndarray, is_frozen: np.ndarray, run: Run) -> tuple[Any, ...]:
         question, order = self._question, itertools.count()
-        is_outside = question.is_given & ~question.is_fixed & ~is_frozen & ~self._admits(values)
+        is_outside = question.is_given & ~self._admits(values)
+        if (is_outside & question.is_fixed & is_frozen).any():
+            return CODES[Status.INFEASIBLE], math.nan, math.nan, math.nan
+        is_outside &= ~question.is_fixed & ~is_frozen
         opened, staying = (frozenset(np.flatnonzero(f).tolist()) for f in (is_outside, is_frozen))
         parts = [_Part(0.0, next(order), choice, opened, staying) for choice in self._choices]
         status, least, x, bound = Status.OPTIMAL, math.inf, np.full(len(values), np.nan), math.inf
