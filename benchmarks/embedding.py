@@ -109,7 +109,8 @@ def on_pyomo(case: Case, deadline: Deadline) -> tuple[float, float]:
     low, high = case.low[is_free], case.high[is_free]
     plan.x = pyo.Var(range(len(low)), bounds=lambda _, i: (low[i], high[i]))
     x[is_free] = np.fromiter(plan.x.values(), object)
-    output = treeopt.embed(plan, case.model, x).output
+    # This is HiGHS's own tolerance. It gives SCIP's margins, so the optima must agree.
+    output = treeopt.embed(plan, case.model, x, integrality_tolerance=1e-6).output
     plan.budget = pyo.Constraint(expr=sum(plan.x.values()) <= case.budget)
     plan.gain = pyo.Objective(expr=sum(output), sense=pyo.maximize)
     options = {"time_limit": deadline.left, "mip_rel_gap": 0.0, "threads": 1}
