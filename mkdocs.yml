@@ -16,6 +16,7 @@ nav:
   - Performance: performance.md
   - Timings of Mišić's model: benchmarks/formulation.md
   - Timings of allocate: benchmarks/allocate.md
+  - Timings of embed: benchmarks/embedding.md
   - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
   - Timings of counterfactuals: benchmarks/counterfactuals.md
   - Model size: size-study.md
