@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from treeopt.expressions.functions import changes as changes
     from treeopt.expressions.functions import distance as distance
     from treeopt.expressions.functions import feature as feature
+    from treeopt.expressions.functions import maximum as maximum
+    from treeopt.expressions.functions import minimum as minimum
     from treeopt.expressions.functions import near as near
     from treeopt.expressions.functions import prediction as prediction
     from treeopt.expressions.functions import predicts as predicts
@@ -90,6 +92,8 @@ _MODULES = {
     "embed": "embedding.embed",
     "feature": "expressions.functions",
     "formulate": "embedding.formulate",
+    "maximum": "expressions.functions",
+    "minimum": "expressions.functions",
     "monotonicity": "explore.verification.monotonicity",
     "near": "expressions.functions",
     "optimize": "solve.optimize",

@@ -12,6 +12,8 @@ from treeopt.errors import InputError
 from treeopt.expressions.terms import Deviation
 from treeopt.model.table import Table
 
+MAX_DISTANCE_ENTRIES = 100_000
+
 
 @dataclass(frozen=True, eq=False)
 class DistanceTerm:
@@ -22,12 +24,56 @@ class DistanceTerm:
     slope: np.ndarray  # 0 where every change costs `step`
     step: np.ndarray
 
+    def only(self, places: np.ndarray | list[int]) -> "DistanceTerm":
+        """The sum over some of its features, given by their places."""
+        arrays = self.features, self.origin, self.slope, self.step
+        return DistanceTerm(*(array[places] for array in arrays))
 
-def distance_term(space: Space, term: Deviation) -> DistanceTerm:
+    def differences(self, x: np.ndarray) -> np.ndarray:
+        """Each feature's share, along the last axis, for whole inputs."""
+        x = x[..., self.features]
+        gap = np.abs(x - self.origin)
+        is_same = (gap == 0) | (np.isnan(x) & np.isnan(self.origin))
+        cost = np.where((self.slope > 0) & (gap > 0), self.slope * gap, self.step)
+        return np.where(is_same, 0.0, cost)
+
+
+@dataclass(frozen=True, eq=False)
+class Distance:
+    """The least, over some rows, of a norm of the features' shares in each row's term."""
+
+    rows: tuple[DistanceTerm, ...]
+    norm: float  # 1, 2 or inf
+
+    def value(self, x: np.ndarray) -> np.ndarray:
+        each = [np.linalg.norm(row.differences(x), self.norm, axis=-1) for row in self.rows]
+        return np.min(each, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class SquareGap:
+    """The sum of a row's squared shares, less that of another row that lacks the same values."""
+
+    row: DistanceTerm
+    anchor: DistanceTerm
+
+
+def read_distance(space: Space, term: Deviation) -> DistanceTerm | Distance:
     subset = None if term.features is None else [space.index(k, "features") for k in term.features]
-    values = row_values(space, term.row, subset)
-    features = np.array(sorted(values), np.intp)
-    origin = np.array([values[index] for index in features.tolist()])
+    features, origins = _rows_values(space, term.row, subset)
+    if len(origins) * len(features) > MAX_DISTANCE_ENTRIES:
+        raise InputError(
+            f"A distance to {len(origins):,} rows of {len(features):,} features is too large: "
+            f"treeopt takes {MAX_DISTANCE_ENTRIES:,} entries. Pass fewer rows or `features`."
+        )
+    rows = tuple(_term_of(space, term, features, origin) for origin in origins)
+    is_sum = len(rows) == 1 and (term.norm <= 1 or len(features) <= 1)
+    return rows[0] if is_sum else Distance(rows, max(term.norm, 1.0))
+
+
+def _term_of(
+    space: Space, term: Deviation, features: np.ndarray, origin: np.ndarray
+) -> DistanceTerm:
     if np.isinf(origin).any():
         name = space.names[features[np.isinf(origin)][0]]
         raise InputError(f"The row of {term} has an infinite value for {name!r}.")
@@ -36,37 +82,49 @@ def distance_term(space: Space, term: Deviation) -> DistanceTerm:
     low, high = space.extent[:, features]
     scale = np.where((low < high) & (high < np.inf), high - low, 1.0)
     is_number = np.array([space.features[index].categories is None for index in features], bool)
-    is_sloped = is_number & ~np.isnan(origin) & (not term.counts)
+    is_sloped = is_number & ~np.isnan(origin) & (term.norm > 0)
     return DistanceTerm(features, origin, np.where(is_sloped, step / scale, 0.0), step)
 
 
 def row_values(space: Space, row: Any, subset: list[int] | None = None) -> dict[int, float]:
     """A row's encoded values, for `subset` or else for all the features that it stands for."""
-    if isinstance(row, Mapping):
-        given = by_index(space, dict(row), "row")
-        wanted = given if subset is None else given.keys() & subset
-        values = {index: space.encode(index, given[index]) for index in wanted}
+    features, values = _rows_values(space, row, subset)
+    if len(values) != 1:
+        raise InputError(f"Expected one row, but the table has {len(values):,}.")
+    return dict(zip(features.tolist(), values[0].tolist(), strict=True))
+
+
+def _rows_values(
+    space: Space, rows: Any, subset: list[int] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The features in rising order, and their values with a row for each of the user's."""
+    if isinstance(rows, Mapping):
+        given = by_index(space, dict(rows), "row")
+        held = sorted(given if subset is None else given.keys() & subset)
+        values = np.array([[space.encode(index, given[index]) for index in held]])
     else:
-        values = _table_values(space, Table(row, "row"), subset)
-    if lacking := [space.names[index] for index in subset or () if index not in values]:
+        held, values = _table_values(space, Table(rows, "row"), subset)
+    if lacking := [space.names[index] for index in subset or () if index not in held]:
         raise InputError(
             f"The row has no value for {lacking[0]!r}. To count only some features, "
             "list them in `features`."
         )
-    return values if subset is None else {index: values[index] for index in subset}
+    features = np.array(held, np.intp)
+    is_kept = np.isin(features, held if subset is None else subset)
+    return features[is_kept], values[:, is_kept]
 
 
-def _table_values(space: Space, row: Table, subset: list[int] | None) -> dict[int, float]:
-    """The same for a table of one row, which need not hold the problem's helper variables."""
-    if row.n_rows != 1:
-        raise InputError(f"Expected one row, but the table has {row.n_rows:,}.")
-    if row.is_positional:
-        wanted = list(range(min(max(row.width, space.n_read), len(space.names))))
+def _table_values(
+    space: Space, rows: Table, subset: list[int] | None
+) -> tuple[list[int], np.ndarray]:
+    """A table need not hold the problem's helper variables."""
+    if rows.is_positional:
+        wanted = list(range(min(max(rows.width, space.n_read), len(space.names))))
     elif subset is None:
-        held = set(row.names or ())
+        held = set(rows.names or ())
         wanted = [i for i, name in enumerate(space.names) if i < space.n_read or name in held]
     else:
-        wanted = subset
-    features, positions = np.array(wanted), row.locate([space.names[index] for index in wanted])
-    numbers = space.read_values(row, features, positions).dense()[0]
-    return dict(zip(wanted, space.encode_numbers(features, numbers).tolist(), strict=True))
+        wanted = sorted(set(subset))
+    features, positions = np.array(wanted), rows.locate([space.names[index] for index in wanted])
+    numbers = space.read_values(rows, features, positions).dense()
+    return wanted, space.encode_numbers(features, numbers)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.formulas import Membership
+from treeopt.compiler.formulas import Compound, Formula, Membership
 from treeopt.compiler.kinds import Kinds, Steps, as_fraction
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.compiler.values import by_index
@@ -16,6 +17,7 @@ from treeopt.model.ensemble import Feature
 from treeopt.model.labels import is_number
 from treeopt.model.numbers import inner_ends
 from treeopt.model.ranges import Categories, Interval, is_missing
+from treeopt.problem.operations import MAXIMUM, PRODUCT
 
 MAX_LISTED_VALUES = 1_000_000
 
@@ -33,6 +35,7 @@ class Limits(NamedTuple):
     step: Mapping[Any, float] = {}
     common_step: float | None = None  # for every other number that is not fixed, listed or a bool
     tolerance: Mapping[Any, Any] = {}  # if given by feature; it may name labels
+    held: tuple[Any, ...] = ()  # features that will be fixed later, each time at another value
 
 
 class Domain(NamedTuple):
@@ -53,13 +56,14 @@ def build_domain(
     space: Space,
     limits: Limits,
     tolerances: Tolerances,
-    pins: Sequence[tuple[int, float]],
+    pins: Sequence[tuple[int, Any]],
     gaps: Iterable[int] = (),
+    resolver: Resolver | None = None,
 ) -> Domain:
     """The domain of the space's features, then of the tolerances' copies, then of the `pins`.
 
-    A pin is a copy of a feature, fixed at an encoded value. The features in `gaps` may stay
-    missing unless the user has bounded them.
+    A pin is a copy of a feature, fixed at an encoded value or derived by the `resolver`. The
+    features in `gaps` may stay missing unless the user has bounded them.
     """
     draft = _Draft(space, [*tolerances.feature.tolist(), *(index for index, _ in pins)])
     for key in limits.integer:
@@ -83,7 +87,16 @@ def build_domain(
             )
         draft.fix(index, encoded)
     for index, (_, encoded) in enumerate(pins, len(space.features) + len(tolerances.feature)):
-        draft.fix(index, encoded)
+        if not isinstance(encoded, tuple):
+            draft.fix(index, encoded)
+    derived = resolver.derived if resolver else {}
+    for relation in resolver.relations if resolver else ():
+        for index in {*relation.dummies} - {*bounds, *fixed}:
+            draft.list_codes(index, [0.0, 1.0])
+    held = {space.find(key) for key in limits.held}
+    for index, formula in derived.items():
+        is_given = index in bounds or index in fixed
+        draft.derive(index, formula, is_given, held, index in map(space.find, limits.integer))
     for index, codes in tolerances.labels.items():
         if index not in bounds and index not in fixed:
             draft.list_codes(index, codes)
@@ -91,7 +104,7 @@ def build_domain(
         draft.set_step(index, step)
     if limits.common_step is not None:
         for index in np.flatnonzero(~draft.has_own_step & ~draft.kinds.boolean).tolist():
-            if index not in draft.listed and index < len(space.features):
+            if index not in draft.listed and index < len(space.features) and index not in derived:
                 draft.set_step(index, limits.common_step)
     draft.deviate(tolerances)
     return draft.finish()
@@ -205,6 +218,40 @@ class _Draft:
         else:
             self.listed[index] = np.array([encoded])
 
+    def derive(
+        self, index: int, formula: Formula, is_given: bool, held: set[Any], is_integer: bool
+    ) -> None:
+        """A derived feature keeps to the range of `data` only if its parts do, and can move."""
+        parts, count = list(formula.features), len(self.space.features)
+        self.kinds.integer[index] = is_integer or (
+            self.kinds.integer[index] and self._is_whole(formula)
+        )
+        self.kinds.boolean[index] &= self.kinds.integer[index]
+        self.has_own_step[index] |= is_integer
+        if self.missing[parts].any() and self.features[index].accepts_missing:
+            self.missing[index] |= not is_given
+        if is_given:
+            return
+        is_free = is_beyond = False
+        for part in parts:
+            ends = self.listed.get(part, np.array([self.low[part], self.high[part]]))
+            is_free |= len(ends) > 1 and part not in held
+            least, most = self.space.extent[:, part] if part < count else (np.inf, -np.inf)
+            is_beyond |= bool(((ends < least) | (ends > most)).any())
+        if is_beyond or not is_free or index >= count:
+            self.low[index], self.high[index] = -math.inf, math.inf
+
+    def _is_whole(self, formula: Formula) -> bool:
+        return formula.constant % 1 == 0 and all(
+            coefficient % 1 == 0
+            and (self.kinds.integer[part] if isinstance(part, int) else True)
+            and (
+                not isinstance(part, Compound)
+                or (part.kind in (PRODUCT, MAXIMUM) and all(map(self._is_whole, part.formulas)))
+            )
+            for part, coefficient in formula.parts.items()
+        )
+
     def list_codes(self, index: int, codes: Iterable[float]) -> None:
         """Allow just these labels, of which NaN stands for missing."""
         values = np.unique(list(codes))
@@ -218,6 +265,9 @@ class _Draft:
             zip(tolerances.feature, tolerances.copies, strict=True)
         ):
             self.kinds.integer[copy] = False
+            if index in tolerances.derived:
+                self.missing[copy] = self.missing[index]
+                continue
             if index in tolerances.labels:
                 self.list_codes(copy, self._occurring(index, tolerances.labels[index]))
                 continue

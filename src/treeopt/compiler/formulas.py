@@ -1,34 +1,42 @@
 """Expressions and constraints with their names resolved to features, and models to sources."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeopt.adapters import Fitted
-from treeopt.compiler.distance import DistanceTerm, distance_term
-from treeopt.compiler.near import fit_typicality
+from treeopt.compiler.distance import Distance, DistanceTerm, SquareGap
 from treeopt.compiler.source import Source
-from treeopt.compiler.space import Space
-from treeopt.compiler.tolerance import Tolerances
-from treeopt.compiler.values import by_index
-from treeopt.errors import InputError
-from treeopt.expressions.algebra import Comparison, Constraint, Decision, Expression, Near
-from treeopt.expressions.terms import Deviation, Member, Nearness, Prediction, Product, Term, Total
+from treeopt.expressions.algebra import Constraint
 from treeopt.model.ensemble import Output
+from treeopt.problem import operations
+from treeopt.problem.operations import CURVE, MAXIMUM, Curve
+
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
 class Membership:
-    """1 if a feature takes one of some encoded values, else 0; or the reverse."""
+    """1 if a feature takes one of some encoded values, else 0; or the reverse.
+
+    With a `relation`, the feature is compared with the one value instead.
+    """
 
     feature: int
     values: tuple[float, ...]
     negated: bool
+    relation: str = ""
+
+    @property
+    def opposite(self) -> "Membership":
+        return replace(self, negated=not self.negated)
 
     def holds(self, x: np.ndarray) -> np.ndarray:
+        if self.relation:
+            return _COMPARISONS[self.relation](x, self.values[0]) != self.negated
         is_listed = np.isin(x, self.values) | (np.isnan(x) & np.isnan(self.values).any())
         return is_listed != self.negated
 
@@ -40,19 +48,59 @@ class ModelOutput:
     source: Source
     index: int
     rival: int | None = None
+    raw: bool = False  # the score before the link
+
+    @property
+    def score(self) -> "ModelOutput":
+        return replace(self, raw=True)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.definition.link is None and self.definition.softmax is None
+
+    @property
+    def is_boosted_pair(self) -> bool:
+        """Whether it is one of a booster's two classes. Libraries disagree on who wins a tie."""
+        outputs = self.source.fitted.ensemble.outputs
+        return len(outputs) == 2 and outputs[self.index].link is not None
 
     @property
     def definition(self) -> Output:
         """How the output follows from the model's scores. A lead lacks its constant."""
         ensemble = self.source.fitted.ensemble
         if self.rival is None:
-            return ensemble.outputs[self.index]
+            own = ensemble.outputs[self.index]
+            if self.raw and own.softmax is not None:
+                return Output(np.eye(len(ensemble.base))[own.softmax])
+            return Output(own.weights) if self.raw else own
         assert ensemble.decision is not None
         return Output((ensemble.decision[self.index] - ensemble.decision[self.rival])[:-1])
 
 
-Separable = int | Membership | DistanceTerm  # an int is that feature's value
-Part = Separable | ModelOutput | tuple[Separable, ModelOutput]  # a tuple is a product
+@dataclass(frozen=True, eq=False)
+class CellValues:
+    """A number for each cell of one feature."""
+
+    feature: int
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Compound:
+    """An operation on formulas. They are held as their `key`, so that equal compounds are equal."""
+
+    kind: str
+    operands: tuple[tuple[tuple[tuple["Part", float], ...], float], ...]
+    curve: Curve | None = None
+    text: str = field(default="", compare=False)  # for an error
+
+    @property
+    def formulas(self) -> list["Formula"]:
+        return [Formula(dict(parts), constant) for parts, constant in self.operands]
+
+
+# An int is that feature's value.
+Part = int | Membership | DistanceTerm | Distance | SquareGap | CellValues | ModelOutput | Compound
 
 
 class Formula(NamedTuple):
@@ -65,8 +113,23 @@ class Formula(NamedTuple):
         return Formula({part: c * factor for part, c in self.parts.items()}, self.constant * factor)
 
     @property
+    def key(self) -> tuple[tuple[tuple[Part, float], ...], float]:
+        return tuple(self.parts.items()), self.constant
+
+    @property
     def outputs(self) -> dict[ModelOutput, float]:
-        return {part: c for part, c in self.parts.items() if isinstance(part, ModelOutput)}
+        """The predictions in it, with their coefficients; 0 for one that is only in a compound."""
+        found = (part for part in self._flat() if isinstance(part, ModelOutput))
+        return {part: self.parts.get(part, 0.0) for part in found}
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether one row holds it without operations, as a sum or as one prediction's level."""
+        return self.is_one_output or not any(
+            isinstance(part, Compound | Distance)
+            or (isinstance(part, ModelOutput) and not part.is_linear)
+            for part in self.parts
+        )
 
     @property
     def is_one_output(self) -> bool:
@@ -75,7 +138,10 @@ class Formula(NamedTuple):
     @property
     def is_bound(self) -> bool:
         """Whether `formula >= 0` says something about one feature's value or label alone."""
-        return len(self.parts) == 1 and isinstance(next(iter(self.parts)), int | Membership)
+        if len(self.parts) == 1:
+            return isinstance(next(iter(self.parts)), int | Membership)
+        tested = {part.feature if isinstance(part, Membership) else -1 for part in self.parts}
+        return len(tested) == 1 and -1 not in tested
 
     @property
     def root(self) -> float:
@@ -87,9 +153,61 @@ class Formula(NamedTuple):
         short = float(f"{root:.15g}")  # Undo the division's rounding: 0.1 * x <= 0.3 admits 3.
         return short if abs(short - root) <= 3 * math.ulp(root) else root
 
-    def flat_parts(self) -> list[Separable | ModelOutput]:
-        """The parts, with each product as its two factors."""
-        return [p for part in self.parts for p in (part if isinstance(part, tuple) else (part,))]
+    def flat_parts(self) -> list[Part]:
+        """The parts, with its operands' in place of each compound, and a distance as its rows."""
+        return list(self._flat())
+
+    def renamed(self, features: Mapping[int, int]) -> "Formula":
+        """A formula of numbers and tests, with other features in place of some."""
+        parts: dict[Part, float] = {}
+        for part, coefficient in self.parts.items():
+            if isinstance(part, Compound):
+                part = replace(part, operands=tuple(f.renamed(features).key for f in part.formulas))
+            elif isinstance(part, Membership):
+                part = replace(part, feature=features.get(part.feature, part.feature))
+            parts[features.get(part, part) if isinstance(part, int) else part] = coefficient
+        return Formula(parts, self.constant)
+
+    @property
+    def features(self) -> set[int]:
+        """The features that it reads as numbers, or tests."""
+        read = (part.feature if isinstance(part, Membership) else part for part in self._flat())
+        return {part for part in read if isinstance(part, int)}
+
+    def _flat(self) -> Iterator[Part]:
+        for part in self.parts:
+            if isinstance(part, Compound):
+                for formula in part.formulas:
+                    yield from formula._flat()
+            else:
+                yield from part.rows if isinstance(part, Distance) else (part,)
+
+
+def summed(formulas: Iterable[Formula]) -> Formula:
+    parts: dict[Part, float] = {}
+    constant = 0.0
+    for formula in formulas:
+        constant += formula.constant
+        for part, coefficient in formula.parts.items():
+            parts[part] = parts.get(part, 0.0) + coefficient
+    return Formula({part: c for part, c in parts.items() if c}, constant)
+
+
+def compound(kind: str, *operands: Formula, curve: Curve | None = None, text: str = "") -> Formula:
+    return Formula({Compound(kind, tuple(own.key for own in operands), curve, text): 1.0})
+
+
+def applied(curve: Curve, operand: Formula, text: str = "") -> Formula:
+    return compound(CURVE, operand, curve=curve, text=text)
+
+
+def greatest(formulas: Sequence[Formula]) -> Formula:
+    distinct = list({own.key: own for own in formulas}.values())
+    return compound(MAXIMUM, *distinct) if len(distinct) > 1 else distinct[0]
+
+
+def least(formulas: Sequence[Formula]) -> Formula:
+    return greatest([own.times(-1.0) for own in formulas]).times(-1.0)
 
 
 class Requirement(NamedTuple):
@@ -99,7 +217,13 @@ class Requirement(NamedTuple):
     formula: Formula
     is_exact: bool = False  # the formula's sign is that of the user's comparison, rounding and all
     label: int | None = None  # for a lead, the class that the model itself must decide for
-    is_strict: bool = False  # a lead of 0 is known to lose
+    is_strict: bool = False  # a value of 0 does not meet it
+    is_negated: bool = False  # for a lead, the model must decide for any class but `label`
+    options: tuple[tuple["Requirement", ...], ...] = ()  # if given, all of one of these must hold
+
+    def choices(self) -> list["Requirement"]:
+        """The requirements among its options, and among theirs."""
+        return [r for option in self.options for own in option for r in (*own.choices(), own)]
 
 
 class Evaluator:
@@ -112,6 +236,7 @@ class Evaluator:
         self.x, self.cell = x, cell
         self._outputs: dict[Source, np.ndarray] = {}
         self._decisions: dict[Source, np.ndarray] = {}
+        self._compounds: dict[Compound, tuple[np.ndarray, np.ndarray]] = {}
 
     def lowest(self, formula: Formula) -> "Evaluator":
         """The evaluator at which a formula is lowest. Without tolerances there is only this one."""
@@ -126,22 +251,35 @@ class Evaluator:
         addends[0] = formula.constant
         for position, (part, coefficient) in enumerate(formula.parts.items(), 1):
             addends[position] = coefficient * self.part(part)
+        size = np.abs(addends).max(axis=0)
+        for part, coefficient in formula.parts.items():
+            if isinstance(part, Compound):
+                size = np.fmax(size, abs(coefficient) * self._compound(part)[1])
         # A running sum gives each point the same digits, alone or in a batch.
-        return addends.cumsum(axis=0)[-1], np.abs(addends).max(axis=0)
+        return addends.cumsum(axis=0)[-1], size
+
+    def _compound(self, part: Compound) -> tuple[np.ndarray, np.ndarray]:
+        if part not in self._compounds:
+            values, sizes = zip(*map(self.measure, part.formulas), strict=True)
+            own = part.kind, part.curve, values
+            self._compounds[part] = operations.apply(*own), operations.size(*own, sizes)
+        return self._compounds[part]
 
     def part(self, part: Part) -> np.ndarray:
         if isinstance(part, int):
             return self.x[..., part]
-        if isinstance(part, tuple):
-            return self.part(part[0]) * self.part(part[1])
+        if isinstance(part, Compound):
+            return self._compound(part)[0]
         if isinstance(part, Membership):
             return 1.0 * part.holds(self.x[..., part.feature])
         if isinstance(part, DistanceTerm):
-            x = self.x[..., part.features]
-            gap = np.abs(x - part.origin)
-            is_same = (gap == 0) | (np.isnan(x) & np.isnan(part.origin))
-            cost = np.where((part.slope > 0) & (gap > 0), part.slope * gap, part.step)
-            return np.where(is_same, 0.0, cost).sum(axis=-1)
+            return part.differences(self.x).sum(axis=-1)
+        if isinstance(part, Distance):
+            return part.value(self.x)
+        assert isinstance(part, ModelOutput)
+        if part.raw or part.rival is not None:  # A model's own methods give neither.
+            scores = part.source.fitted.ensemble.scores(part.source.encoded(np.atleast_2d(self.x)))
+            return part.definition.evaluate(scores).reshape(self.x.shape[:-1])
         if part.source not in self._outputs:
             predicted = part.source.predict(np.atleast_2d(self.x))
             self._outputs[part.source] = predicted.reshape(*self.x.shape[:-1], -1)
@@ -153,144 +291,3 @@ class Evaluator:
             decided = source.fitted.decide(source.encoded(np.atleast_2d(self.x)))
             self._decisions[source] = decided.reshape(self.x.shape[:-1])
         return self._decisions[source]
-
-
-class Resolver:
-    """Turns expressions into formulas over a space, collecting the sources that they read."""
-
-    def __init__(self, space: Space, tolerances: Tolerances | None = None) -> None:
-        self.space, self.tolerances = space, tolerances or Tolerances.none(space)
-        self.pins: list[tuple[int, float]] = []  # fixed copies of features; they come last
-        self._sources: dict[Any, Source] = {}
-        self._parts: dict[Term, Part] = {}
-        self._requirements: dict[Constraint, list[Requirement]] = {}
-
-    def formula(self, expression: Expression) -> Formula:
-        parts: dict[Part, float] = {}
-        for term, coefficient in expression.terms.items():
-            part = self._part(term)
-            parts[part] = parts.get(part, 0.0) + coefficient
-        return Formula({part: c for part, c in parts.items() if c}, expression.constant)
-
-    def requirements(self, constraint: Constraint) -> list[Requirement]:
-        if constraint not in self._requirements:
-            self._requirements[constraint] = self._require(constraint)
-        return self._requirements[constraint]
-
-    def predictions(self) -> list[tuple[Prediction, ModelOutput]]:
-        """The predictions that have been resolved, in that order."""
-        return [(t, self._part(t)) for t in self._parts if isinstance(t, Prediction)]
-
-    def _require(self, constraint: Constraint) -> list[Requirement]:
-        if isinstance(constraint, Near):
-            return [Requirement(constraint, self._nearness(constraint.nearness), True)]
-        if isinstance(constraint, Decision):
-            return self._decision(constraint)
-        assert isinstance(constraint, Comparison)
-        signs = {">=": (1.0,), "<=": (-1.0,), "==": (1.0, -1.0)}[constraint.relation]
-        formula = self._label_test(constraint)
-        if formula is not None:
-            return [Requirement(constraint, formula)]
-        left, right = constraint.left, constraint.right
-        formula = self.formula(left - right)
-        # Moving numbers from side to side rounds, except in a plain `prediction >= number`.
-        is_exact = formula.is_one_output and abs(sum(formula.parts.values())) == 1
-        is_exact &= not (left.terms and left.constant) and not (right.terms and right.constant)
-        return [Requirement(constraint, formula.times(sign), is_exact) for sign in signs]
-
-    def source(self, model: Any, fixed: Sequence[tuple[Any, Any]] = ()) -> Source:
-        fitted, tolerances = self.space.fitted(model), self.tolerances
-        pinned = self.copies_for(fitted)
-        for index, value in by_index(self.space, dict(fixed), "fixed").items():
-            encoded = self.space.encode(index, value)
-            pin = (index, np.nan if np.isnan(encoded) else encoded)  # one NaN, equal to itself
-            if pin not in self.pins:
-                self.pins.append(pin)
-            pinned[index] = tolerances.first_copy + len(tolerances.feature) + self.pins.index(pin)
-        key = (id(model), frozenset(pinned.items()))
-        if key not in self._sources:
-            self._sources[key] = Source(self.space, fitted, pinned)
-        return self._sources[key]
-
-    def copies_for(self, fitted: Fitted) -> dict[int, int]:
-        """The copy of each of a model's features that has a tolerance."""
-        feature, copies = self.tolerances.feature, self.tolerances.copies
-        if not len(feature):
-            return {}
-        is_read = np.isin(feature, self.space.columns(fitted))
-        return dict(zip(feature[is_read].tolist(), copies[is_read].tolist(), strict=True))
-
-    def nearness_source(self, fitted: Fitted) -> Source:
-        """`near` is about the chosen input, whatever its tolerances."""
-        return Source(self.space, fitted, {})
-
-    def _part(self, term: Term) -> Any:
-        if term not in self._parts:
-            self._parts[term] = self._resolve(term)
-        return self._parts[term]
-
-    def _resolve(self, term: Term) -> Part:
-        space = self.space
-        if isinstance(term, Product):
-            return self._part(term.factor), self._part(term.prediction)
-        if isinstance(term, Prediction):
-            source = self.source(term.model, term.fixed)
-            return ModelOutput(source, source.fitted.ensemble.output_index(term.output))
-        if isinstance(term, Total):
-            raise InputError(
-                "total() is a sum over many rows, so it belongs in the `constraints` of "
-                "treeopt.allocate(objective, rows). For one input, leave total() out."
-            )
-        if isinstance(term, Deviation):
-            return distance_term(space, term)
-        index = space.index(term.name)
-        if isinstance(term, Member):
-            return Membership(
-                index, tuple(space.encode(index, v) for v in term.values), term.negated
-            )
-        if (labels := space.features[index].categories) is not None:
-            name = space.names[index]
-            raise InputError(
-                f"Feature {name!r} is a category, so it has no arithmetic. Test it instead: "
-                f"feature({name!r}).isin([{labels[0]!r}]) is 1 or 0."
-            )
-        return index
-
-    def _label_test(self, comparison: Comparison) -> Formula | None:
-        """`feature(name) == 2` on a category whose labels are numbers."""
-        name = getattr(comparison.left, "name", None)
-        if name is None or comparison.relation != "==" or comparison.right.terms:
-            return None
-        if self.space.features[self.space.index(name)].categories is None:
-            return None
-        return Formula({self._part(Member(name, (comparison.right.number,))): 1.0}, -1.0)
-
-    def _decision(self, decision: Decision) -> list[Requirement]:
-        term = decision.prediction
-        ensemble = self.source(term.model, term.fixed).fitted.ensemble
-        if ensemble.decision is None:
-            raise InputError(
-                f"predicts() needs a classifier, and this {type(term.model).__name__} is not one. "
-                "Write a limit on treeopt.prediction(model) instead."
-            )
-        own = self._part(term)
-        # A tie goes to the first class, except that boosters disagree on a score of exactly 0.
-        # There both classes may try it, and the model's own decision settles the matter.
-        is_boosted_pair = len(ensemble.decision) == 2 and own.definition.link is not None
-        leads = []
-        for rival, head_start in enumerate(
-            ensemble.decision[own.index, -1] - ensemble.decision[:, -1]
-        ):
-            if rival != own.index:
-                lead = Formula({ModelOutput(own.source, own.index, rival): 1.0}, float(head_start))
-                is_strict = rival < own.index and not is_boosted_pair
-                leads.append(Requirement(decision, lead, True, own.index, is_strict))
-        return leads
-
-    def _nearness(self, nearness: Nearness) -> Formula:
-        if nearness not in self._sources:
-            key = tuple(self.space.features)
-            if key not in nearness.fits:
-                nearness.fits[key] = fit_typicality(self.space, nearness.data, nearness.strictness)
-            self._sources[nearness] = self.nearness_source(nearness.fits[key])
-        return Formula({ModelOutput(self._sources[nearness], 0): 1.0})

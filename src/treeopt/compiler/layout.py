@@ -1,15 +1,17 @@
 """The cells and trees that all the rows of a problem share."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Domain, Limits, build_domain
-from treeopt.compiler.formulas import Formula, Membership, ModelOutput, Resolver
+from treeopt.compiler.formulas import Formula, Membership, ModelOutput
 from treeopt.compiler.partition import around, partition
+from treeopt.compiler.relations import dummy_counts
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import Values
@@ -45,14 +47,22 @@ class Layout:
         """`formulas` may become rows, whereas each of `bounds` only limits one feature."""
         self.resolver, self.space, self.limits = resolver, resolver.space, limits
         self.tolerances = resolver.tolerances
+        self.derived, self.relations = dict(resolver.derived), resolver.relations
+        formulas = [*formulas, *self.derived.values(), *dummy_counts(self.relations)]
         in_rows = dict.fromkeys(part for formula in formulas for part in formula.flat_parts())
         parts = list(in_rows | dict.fromkeys(part for bound in bounds for part in bound.parts))
         self.outputs = [part for part in parts if isinstance(part, ModelOutput)]
         self.distances = [part for part in parts if isinstance(part, DistanceTerm)]
         # A value that the user's own row lacks may stay missing.
         gaps = [i for part in self.distances for i in part.features[np.isnan(part.origin)]]
-        domain = build_domain(self.space, limits, self.tolerances, resolver.pins, gaps)
-        self.kinds = domain.kinds
+        domain = build_domain(self.space, limits, self.tolerances, resolver.pins, gaps, resolver)
+        self.kinds, self.has_own_step = domain.kinds, domain.has_own_step
+        self.derived_parts = np.array(
+            sorted({i for own in self.derived.values() for i in own.features}), np.intp
+        )
+        self.held = [i for i in map(self.space.find, limits.held) if i is not None]
+        copied = (*self.tolerances.feature.tolist(), *(index for index, _ in resolver.pins))
+        self._originals = (*range(len(self.space.names)), *copied)
         self._bases = _score_bases(self.outputs)
         self.sources = list(self._bases)
         _check_size(self._bases)
@@ -63,13 +73,25 @@ class Layout:
             bounded = Values(
                 np.array([p for p, _ in ends], np.intp), np.array([e for _, e in ends])
             )
-            entering = np.append(self.origin[0], numbers).astype(np.intp)
-            deviating = self.tolerances.feature
+            compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
+            entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
+            entering = np.setdiff1d(entering, self.tolerances.copies)
+            deviating = self.tolerances.feature[~self.tolerances.is_derived]
             writable = Writable(self.space, domain, entering, bounded, named, deviating)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
+            # A share of a number deviates linearly only to one side of 0.
+            signed = np.intersect1d(
+                deviating[self.tolerances.share[~self.tolerances.is_derived] > 0],
+                self.derived_parts,
+            )
+            thresholds.append(Values(signed, 0.0 * signed))
         every = [*thresholds, *more_thresholds]
         self._plan = domain, self.sources, every, writable, self.tolerances
         self.lay_out()
+
+    def name_of(self, feature: int) -> Hashable:
+        """The name of a feature, or of the one that it is a copy of."""
+        return self.space.names[self._originals[feature]]
 
     def lay_out(self) -> None:
         """Cut the cells, and find the trees on them."""
@@ -122,6 +144,8 @@ class Layout:
         is_read, split = np.zeros(len(self.cells.integer), bool), self.forest.split
         is_read[self.splits.feature[split[split >= 0]]] = True
         is_read[self.tolerances.feature] |= is_read[self.tolerances.copies]
+        for index, formula in self.derived.items():
+            is_read[list(formula.features)] |= is_read[index]
         return is_read
 
     @cached_property

@@ -9,6 +9,7 @@ from treeopt.compiler.formulas import Formula
 from treeopt.compiler.layout import Layout
 from treeopt.core.tolerances import LINK_ROUNDING, SUM_ROUNDING
 from treeopt.problem.bounds import score_spans
+from treeopt.problem.operations import first_reaching
 from treeopt.problem.structure import Rows, Softmax
 
 _LEAST_LOG = -745.0  # exp() of anything less is 0
@@ -81,15 +82,9 @@ class LinkedScore:
     def least_level(self, value: float) -> float:
         """The level below which the formula is under `value`: -inf if never, inf if always."""
         low, high = self.span
-        if self(low) >= value or self(high) < value:
-            return -math.inf if self(low) >= value else math.inf
-        if self.is_linear:
+        if self.is_linear and self(low) < value <= self(high):
             return (value - self.formula.constant) / self.scale
-        for _ in range(8):  # 256 ** 8 is more than a float64 resolves
-            levels = np.linspace(low, high, 257)
-            above = int(np.argmax(self.values(levels) >= value))
-            low, high = levels[max(above - 1, 0)], levels[above]
-        return float(high)
+        return first_reaching(self.values, value, low, high)
 
     def written_to(self, rows: Rows, row: int) -> Rows:
         """The rows with the level in one that held no trees, whose weights are set in place."""

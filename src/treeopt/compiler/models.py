@@ -1,16 +1,18 @@
 """Reading the models that a problem's expressions mention."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from treeopt import adapters
 from treeopt.compiler.domain import Limits
+from treeopt.compiler.finding import find_relations
 from treeopt.compiler.named_labels import HeldTable, NamedLabels
+from treeopt.compiler.relations import declared_relations, in_order
 from treeopt.compiler.space import Space
-from treeopt.expressions.algebra import Comparison, Constraint, Decision, Expression
-from treeopt.expressions.terms import Input, Member, Prediction, Product, Term
+from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.expressions.terms import Input, Member, Prediction, Term
 from treeopt.model.labels import listing
 from treeopt.model.table import as_table
 
@@ -21,12 +23,14 @@ def read_space(
     data: Any,
     limits: Limits,
     held: HeldTable | None = None,
+    derived: Mapping[Any, Expression] | None = {},
 ) -> Space:
-    """Read each model once, and gather the features."""
-    terms = _terms(expressions, constraints)
+    """Read each model once, and gather the features. With `derived` None, `data` shows them."""
+    terms = _terms([*expressions, *(derived or {}).values()], constraints)
     models = {id(term.model): term.model for term in terms if isinstance(term, Prediction)}
     mentioned = [term.name for term in terms if isinstance(term, Input | Member)]
-    declared = [*limits.bounds, *limits.fixed, *((held and held[1]) or ())]
+    declared = [*limits.bounds, *limits.fixed, *((held and held[1]) or ()), *(derived or ())]
+    mentioned += derived or ()
     table, named = as_table(data), NamedLabels(terms, constraints, limits, held)
     fitted = [
         (model, adapters.read(model, table, partial(named.lacking, model)))
@@ -34,19 +38,15 @@ def read_space(
     ]
     space = Space(fitted, table, mentioned if models else declared + mentioned, declared)
     space.offer(named.offered(space))
+    relations = find_relations(space) if derived is None else declared_relations(space, derived)
+    space.relations = in_order(space, relations) if relations else ()
     _warn_of_unknown_labels(space, declared)
     return space
 
 
 def _terms(expressions: Iterable[Expression], constraints: Iterable[Constraint]) -> list[Term]:
-    """All the terms, with each product as its two factors."""
-    terms = [term for expression in expressions for term in expression.terms]
-    for constraint in constraints:
-        if isinstance(constraint, Comparison):
-            terms += [*constraint.left.terms, *constraint.right.terms]
-        elif isinstance(constraint, Decision):
-            terms.append(constraint.prediction)
-    return [p for t in terms for p in ((t.prediction, t.factor) if isinstance(t, Product) else [t])]
+    every = [*expressions, *(own for constraint in constraints for own in constraint.expressions())]
+    return [term for expression in every for term in expression.leaves()]
 
 
 def _warn_of_unknown_labels(space: Space, declared: list[Any]) -> None:

@@ -73,7 +73,7 @@ class NamedLabels:
             elif isinstance(term, Deviation):
                 row = Table(term.row, "row")
                 yield from _in_table(space, row, None if row.is_positional else row.names)
-        for test in self._constraints:
+        for test in (own for constraint in self._constraints for own in constraint.members()):
             if isinstance(test, Comparison) and test.relation == "==" and not test.right.terms:
                 yield getattr(test.left, "name", None), [test.right.constant]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treeopt.compiler.formulas import Formula, Membership
+from treeopt.compiler.formulas import Evaluator, Formula, Membership
 from treeopt.compiler.layout import Layout
 from treeopt.errors import InputError
 from treeopt.problem.edit import narrowed
@@ -33,10 +33,11 @@ def apply_as_bounds(
     allowed[last[np.isnan(cells.low[last])]] = False
     low, high = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
     for formula in bounds:
-        ((part, coefficient),) = formula.parts.items()
+        part, coefficient = next(iter(formula.parts.items()))
         if isinstance(part, Membership):
             own = slice(*cells.start[part.feature : part.feature + 2])
-            allowed[own] &= coefficient * part.holds(cells.low[own]) + formula.constant >= 0
+            x = np.broadcast_to(cells.low[own, None], (own.stop - own.start, len(low)))
+            allowed[own] &= Evaluator(x).value(formula) >= 0
         elif isinstance(part, int) and coefficient > 0:
             low[part] = max(low[part], formula.root)
         elif isinstance(part, int):

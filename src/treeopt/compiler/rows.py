@@ -7,13 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.distance import DistanceTerm
-from treeopt.compiler.formulas import Formula, Membership, ModelOutput, Requirement
+from treeopt.compiler.distance import DistanceTerm, SquareGap
+from treeopt.compiler.formulas import CellValues, Formula, Membership, ModelOutput, Requirement
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
-from treeopt.core.tolerances import FLOAT32_ROUNDING, LINK_ROUNDING, SUM_ROUNDING, WINNING_LEAD
+from treeopt.compiler.lowering import Lowering
+from treeopt.core.tolerances import (
+    FAR,
+    FLOAT32_ROUNDING,
+    LINK_ROUNDING,
+    STRICT_MARGIN,
+    SUM_ROUNDING,
+    WINNING_LEAD,
+)
 from treeopt.errors import InputError
-from treeopt.problem.structure import Rows
+from treeopt.problem.cells import finite_extent
+from treeopt.problem.ranges import carried_errors
+from treeopt.problem.structure import Problem, Rows
 
 MAX_ROW_ENTRIES = 100_000_000
 
@@ -43,56 +53,116 @@ def build_rows(
     requirements: Sequence[Requirement],
     limits: Sequence[RowLimit],
 ) -> Rows:
-    """Row 0, then one row for each requirement, under its limit."""
-    count, cells = 1 + len(requirements), len(layout.allowed)
+    """Row 0, then one row for each requirement, under its limit, and then any operands.
+
+    A requirement's `choices` must be among the requirements.
+    """
+    lowering = Lowering(1 + len(requirements))
+    if isinstance(objective, Formula):
+        lowering.write(0, objective)
+    number = {id(requirement): row for row, requirement in enumerate(requirements, 1)}
+    levels = {0: objective} if isinstance(objective, LinkedScore) else {}
+    choices = {id(own) for requirement in requirements for own in requirement.choices()}
+    for row, (requirement, limit) in enumerate(zip(requirements, limits, strict=True), 1):
+        formula = requirement.formula
+        if requirement.options or limit.is_idle:
+            continue
+        if is_level(formula, id(requirement) in choices):
+            levels[row] = LinkedScore(layout, formula)
+        else:
+            lowering.write(row, formula)
+    written = set()
+    for requirement in (r for own in requirements for r in (*own.choices(), own) if r.options):
+        if (row := number[id(requirement)]) not in written:
+            written.add(row)
+            lowering.write_choice(
+                row, [[number[id(r)] for r in own] for own in requirement.options]
+            )
+    rows = _written(layout, lowering)
+    for row, limit in enumerate(limits, 1):
+        rows.constant[row] = 1.0 if limit.is_idle else limit.constant
+    for row, level in levels.items():
+        rows = level.written_to(rows, row)
+    return rows
+
+
+def formula_rows(layout: Layout, formulas: Sequence[Formula]) -> Rows:
+    """A row that equals each formula, and then their operands."""
+    lowering = Lowering(len(formulas))
+    for row, formula in enumerate(formulas):
+        lowering.write(row, formula)
+    return _written(layout, lowering)
+
+
+def is_level(formula: Formula, is_choice: bool) -> bool:
+    """Whether a row holds the formula as one prediction's level. An operand holds no softmax."""
+    if not formula.is_one_output:
+        return False
+    return not is_choice or next(iter(formula.outputs)).definition.softmax is None
+
+
+def _written(layout: Layout, lowering: Lowering) -> Rows:
+    count, cells = len(lowering.linear), len(layout.allowed)
     if count * cells > MAX_ROW_ENTRIES:
         raise InputError(
             f"{count - 1:,} constraint rows over {cells:,} cells are too many: treeopt takes at "
             f"most {MAX_ROW_ENTRIES:,} rows times cells. Drop constraints, or narrow the bounds."
         )
+    constant = np.array([formula.constant for formula in lowering.linear])
     weights = np.zeros((count, len(layout.forest.base)))
-    rows = Rows(np.zeros(count), weights, np.zeros((count, cells)), np.zeros((count, cells)))
-    if isinstance(objective, LinkedScore):
-        rows = objective.written_to(rows, 0)
-    else:
-        rows.constant[0] = objective.constant
-        _write_terms(layout, rows, 0, objective)
-    for row, (requirement, limit) in enumerate(zip(requirements, limits, strict=True), 1):
-        rows.constant[row] = 1.0 if limit.is_idle else limit.constant
-        if not requirement.formula.is_one_output:
-            _write_terms(layout, rows, row, requirement.formula)
-        elif not limit.is_idle:
-            rows = LinkedScore(layout, requirement.formula).written_to(rows, row)
+    slope, offset = np.zeros((count, cells)), np.zeros((count, cells))
+    rows = Rows(constant, weights, slope, offset, (), lowering.operations)
+    for row, formula in enumerate(lowering.linear):
+        _write_terms(layout, rows, row, formula)
     return rows
 
 
-def row_limit(layout: Layout, requirement: Requirement) -> RowLimit:
+def row_limit(layout: Layout, requirement: Requirement, is_choice: bool = False) -> RowLimit:
+    """`is_choice` says that the requirement is among the options of another."""
     formula = requirement.formula
-    if any(isinstance(part, tuple) for part in formula.parts):
-        raise InputError(
-            f"The constraint {requirement.constraint} holds a product, which is solved exactly "
-            "only as the objective. Limit its two factors separately."
-        )
+    if requirement.options:
+        return RowLimit(0.0)
+    if is_level(formula, is_choice):
+        return _level_limit(LinkedScore(layout, formula), requirement)
+    constant = formula.constant - (_strict_margin(layout, formula) if requirement.is_strict else 0)
+    if not formula.is_linear or formula.is_one_output:
+        return _nonlinear_limit(layout, formula, constant)
     if not formula.outputs:
-        return _input_limit(layout, formula)
+        return _input_limit(layout, formula._replace(constant=constant))
     linked = LinkedScore(layout, formula)
-    if formula.is_one_output:
-        return _level_limit(linked, requirement)
-    check_linear(formula)
     size = linked.scale * max(map(abs, linked.span))
     for_sums = linked.scale * linked.rounding + SUM_ROUNDING * size
-    return RowLimit(formula.constant, 0.0, for_sums, linked.relative_rounding)
+    return RowLimit(constant, 0.0, for_sums, linked.relative_rounding)
 
 
-def check_linear(formula: Formula) -> None:
+def _strict_margin(layout: Layout, formula: Formula) -> float:
+    """How far above 0 a formula must be to count as above it, and not as 0 within rounding."""
+    if divisor := lattice(layout, formula)[1]:
+        return min(STRICT_MARGIN * (divisor + abs(formula.constant)), divisor / 2)
+    low, high = finite_extent(layout.cells, layout.allowed)
+    sizes = np.nan_to_num(np.fmin(high - low, FAR * np.fmax(np.abs(low), 1.0)))
+    size = sum(abs(c) * (sizes[p] if isinstance(p, int) else 1.0) for p, c in formula.parts.items())
+    return STRICT_MARGIN * size + 100 * SUM_ROUNDING * abs(formula.constant)
+
+
+def _nonlinear_limit(layout: Layout, formula: Formula, constant: float) -> RowLimit:
+    if not formula.outputs:
+        return RowLimit(constant)
+    rows = formula_rows(layout, [formula])
+    by_score = np.zeros(len(layout.forest.base))
     for output in formula.outputs:
-        if output.definition.link is not None or output.definition.softmax is not None:
-            raise InputError(
-                "A prediction that passes through a link (a probability, or the exp of a Poisson "
-                "or gamma model) cannot be added to other terms and solved exactly. Use it alone: "
-                "as the objective with limits on the rest, or in a constraint of its own, such as "
-                "prediction(model) >= 0.9."
-            )
+        fitted = output.source.fitted
+        for unit in (*np.eye(len(fitted.ensemble.base)), output.definition.weights):
+            is_own = layout.score_weights(output.source, unit) != 0
+            by_score[is_own] = fitted.rounding
+    share = max(output.source.fitted.relative_rounding for output in formula.outputs)
+    problem = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
+    for_sums = carried_errors(problem, np.abs(rows.weights) @ by_score)[0]
+    # Where loose intervals make this absurd, the row would lose its constant to rounding.
+    for_sums = min(for_sums, FAR * abs(constant) or FAR)
+    return RowLimit(
+        constant, LINK_ROUNDING * abs(constant) * (share > SUM_ROUNDING * FAR), for_sums, share
+    )
 
 
 def _level_limit(linked: LinkedScore, requirement: Requirement) -> RowLimit:
@@ -102,7 +172,7 @@ def _level_limit(linked: LinkedScore, requirement: Requirement) -> RowLimit:
     # A lead is on the scale of the scores, where a float32 link hides about as much as at 1.
     is_lead = requirement.label is not None
     tolerance = LINK_ROUNDING if is_lead else linked.link_rounding * abs(linked.formula.constant)
-    if requirement.is_strict:
+    if requirement.is_strict and is_lead:
         exact = loose = linked.least_level(WINNING_LEAD)
     else:
         exact, loose = linked.least_level(0.0), linked.least_level(-tolerance)
@@ -111,10 +181,10 @@ def _level_limit(linked: LinkedScore, requirement: Requirement) -> RowLimit:
     clear = for_sums + (high - low or 1.0)  # beyond the span by this much, no input is in doubt
     if loose == math.inf:
         return RowLimit(-high - clear)
-    if exact == -math.inf and linked(low - for_sums) >= tolerance:
+    if exact == -math.inf and linked(low - for_sums) > tolerance:
         return RowLimit(clear - low, is_idle=True)
     exact, loose = min(max(exact, low), high), max(loose, low)
-    for_sums *= not requirement.is_strict
+    for_sums *= not (requirement.is_strict and is_lead)
     return RowLimit(-exact, exact - loose, for_sums, linked.relative_rounding)
 
 
@@ -190,14 +260,36 @@ def _write_terms(layout: Layout, rows: Rows, row: int, formula: Formula) -> None
         elif isinstance(part, Membership):
             own = slice(*cells.start[part.feature : part.feature + 2])
             rows.offset[row, own] += coefficient * part.holds(cells.low[own])
-        elif isinstance(part, DistanceTerm):
-            by_feature = np.zeros((3, len(slopes)))
-            by_feature[:, part.features] = part.origin, part.slope, part.step
-            origin, slope, step = by_feature[:, feature]
-            is_sloped = (slope > 0) & ~np.isnan(cells.low)
-            is_same = (cells.low == origin) | (np.isnan(cells.low) & np.isnan(origin))
-            slope = np.where(is_sloped, coefficient * slope * np.sign(cells.low - origin), 0.0)
-            rows.slope[row] += slope
-            rows.offset[row] += np.where(is_sloped, -slope * origin, coefficient * step * ~is_same)
+        elif isinstance(part, CellValues):
+            rows.offset[row, slice(*cells.start[part.feature : part.feature + 2])] += (
+                coefficient * part.values
+            )
+        elif isinstance(part, DistanceTerm | SquareGap):
+            slope, offset = (
+                _square_gap(layout, part)
+                if isinstance(part, SquareGap)
+                else _shares(layout, part, 0.0)
+            )
+            rows.slope[row] += coefficient * slope
+            rows.offset[row] += coefficient * offset
     if slopes.any():
         rows.slope[row] += np.where(np.isnan(cells.low), 0.0, slopes[feature])
+
+
+def _shares(layout: Layout, term: DistanceTerm, at_origin: float) -> tuple[np.ndarray, np.ndarray]:
+    """A distance's slope and offset in each cell. The row's own cell has the sign `at_origin`."""
+    cells, by_feature = layout.cells, np.zeros((3, len(layout.cells.integer)))
+    by_feature[:, term.features] = term.origin, term.slope, term.step
+    origin, slope, step = by_feature[:, layout.cell_feature]
+    is_sloped = (slope > 0) & ~np.isnan(cells.low)
+    is_same = (cells.low == origin) | (np.isnan(cells.low) & np.isnan(origin))
+    slope = np.where(
+        is_sloped, slope * np.where(is_same, at_origin, np.sign(cells.low - origin)), 0.0
+    )
+    return slope, np.where(is_sloped, -slope * origin, step * ~is_same)
+
+
+def _square_gap(layout: Layout, gap: SquareGap) -> tuple[np.ndarray, np.ndarray]:
+    """In each cell, the square of one share less that of another, as a slope and an offset."""
+    (a, b), (c, d) = _shares(layout, gap.row, 1.0), _shares(layout, gap.anchor, 1.0)
+    return 2 * (a * b - c * d), b * b - d * d

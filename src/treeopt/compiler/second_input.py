@@ -14,8 +14,9 @@ import numpy as np
 from treeopt.adapters import Fitted
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Limits
-from treeopt.compiler.formulas import Formula, Membership, ModelOutput, Part, Requirement, Resolver
+from treeopt.compiler.formulas import Formula, Membership, ModelOutput, Part, Requirement
 from treeopt.compiler.layout import Layout
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
@@ -126,7 +127,7 @@ class _SecondResolver(Resolver):
         source = Source(self.space, output.source.fitted, self._copies)
         return Formula({ModelOutput(source, 0): 1.0})
 
-    def _resolve(self, term: Term) -> Part:
+    def _resolve(self, term: Term) -> Part | Formula:
         if not isinstance(term, Input | Member | Deviation):
             return super()._resolve(term)
         part, copies = self._first._part(term), self._copies

@@ -30,6 +30,8 @@ class Space:
     Values are *encoded* as float64: a number as itself, a label as its code, missing as NaN.
     """
 
+    relations: tuple[Any, ...] = ()  # each a `Relation`, after those that it depends on
+
     def __init__(
         self,
         models: Sequence[tuple[Any, Fitted]],
@@ -89,9 +91,10 @@ class Space:
         """Like `find`, but an unknown feature is an error; `where` is the argument it came in."""
         found = self.find(key)
         if found is None:
-            where = f" in `{where}`" if where else ""
+            helper = f" To add it as a helper variable, pass bounds={{{key!r}: (low, high)}}."
+            helper, where = helper * (not where), f" in `{where}`" if where else ""
             raise InputError(
-                f"Unknown feature {key!r}{where}. {_hint(key, self.names, 'features')}"
+                f"Unknown feature {key!r}{where}. {_hint(key, self.names, 'features')}{helper}"
             )
         return found
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.compiler.kinds import Kinds
+from treeopt.compiler.relations import parts_of
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import Values, by_index
 from treeopt.core.arguments import as_mapping
@@ -37,6 +38,7 @@ class Tolerances(NamedTuple):
     share: np.ndarray  # of the value, to either side
     length: np.ndarray  # for a window, in which the chosen input is the low end of an interval
     labels: Mapping[int, tuple[float, ...]] = {}  # by categorical feature, the codes that may occur
+    derived: tuple[int, ...] = ()  # the features that have no tolerance, but follow parts that do
 
     @classmethod
     def none(cls, space: Space) -> "Tolerances":
@@ -45,6 +47,23 @@ class Tolerances(NamedTuple):
     @property
     def copies(self) -> np.ndarray:
         return self.first_copy + np.arange(len(self.feature))
+
+    @property
+    def is_derived(self) -> np.ndarray:
+        return np.isin(self.feature, self.derived)
+
+    def with_derived(self, space: Space) -> "Tolerances":
+        """These tolerances, and a copy of each derived feature whose parts deviate."""
+        deviating, derived = set(self.feature.tolist()), list(self.derived)
+        for relation in space.relations:
+            is_new = relation.feature is not None and relation.feature not in derived
+            if is_new and deviating & parts_of(space, relation):
+                deviating.add(relation.feature)
+                derived.append(relation.feature)
+        if len(derived) == len(self.derived):
+            return self
+        features = np.array(derived)
+        return self.with_lengths(features, 0.0 * features)._replace(derived=tuple(derived))
 
     def lowest(self, which: np.ndarray | slice, x: np.ndarray) -> np.ndarray:
         """The least deviation of some numbers. `which` indexes the arrays of this tuple."""
@@ -58,7 +77,7 @@ class Tolerances(NamedTuple):
         feature = np.union1d(self.feature, features)
         size, share, length = np.zeros((3, len(feature)))
         own = feature.searchsorted(self.feature)
-        size[own], share[own] = self.size, self.share
+        size[own], share[own], length[own] = self.size, self.share, self.length
         length[feature.searchsorted(features)] = lengths
         return self._replace(feature=feature, size=size, share=share, length=length)
 
@@ -72,6 +91,7 @@ class Tolerances(NamedTuple):
         """The last chosen inputs at which each end of the deviations stays left of a threshold."""
         which = given.feature - self.first_copy
         is_own = (which >= 0) & (which < len(self.feature)) & (np.abs(given.value) < _LARGEST)
+        is_own[is_own] = ~self.is_derived[which[is_own]]
         which, limit = which[is_own], given.value[is_own]
         size, share, length = self.size[which], self.share[which], self.length[which]
         terms = np.hstack(((0 * length, -share, -size), (length, share, size))).T.copy()
@@ -95,7 +115,7 @@ class Tolerances(NamedTuple):
             np.where(np.isnan(cells.low[own]), np.inf, kinds.stored(copy, end).clip(max=_LARGEST))
             for end in (least, most)
         )
-        is_label = cells.categorical[copy]
+        is_label = cells.categorical[copy] | (self.is_derived[which] & ~np.isnan(cells.low[own]))
         least[is_label], most[is_label] = -np.inf, np.inf
         first[own] = sort_keys(feature, high).searchsorted(sort_keys(copy, least))
         last[own] = sort_keys(feature, low).searchsorted(sort_keys(copy, most), "right") - 1
@@ -112,8 +132,17 @@ def read_tolerance(space: Space, tolerance: Any, fixed: Iterable[Any]) -> Tolera
         _read_size(tolerance, "`tolerance`")
         is_covered = np.array([feature.categories is None for feature in space.features])
         is_covered[list(fixed)] = False
+        is_covered[
+            [i for r in space.relations for i in (*r.dummies, r.feature) if i is not None]
+        ] = False
         is_covered &= ~space.has_dtype("boolean")
         given = dict.fromkeys(np.flatnonzero(is_covered).tolist(), tolerance)
+    for relation in space.relations:
+        if relation.feature in given:
+            raise InputError(
+                f"{space.names[relation.feature]!r} deviates with its parts, since {relation}. "
+                "Give those a `tolerance` instead, or pass derived={}."
+            )
     sizes, labels = {}, {}
     for index, entry in given.items():
         what = f"tolerance[{space.names[index]!r}]"
@@ -123,7 +152,9 @@ def read_tolerance(space: Space, tolerance: Any, fixed: Iterable[Any]) -> Tolera
             sizes[index] = size
     absolute, share = np.array(list(sizes.values())).reshape(-1, 2).T
     features = np.array(list(sizes), np.intp)
-    return Tolerances(len(space.features), features, absolute, share, 0 * share, labels)
+    return Tolerances(
+        len(space.features), features, absolute, share, 0 * share, labels
+    ).with_derived(space)
 
 
 def _read_size(entry: Any, what: str) -> tuple[float, float]:

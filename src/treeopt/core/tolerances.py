@@ -18,6 +18,16 @@ TIE = 1e-11
 # A tie that is at most this share of the optimum itself needs no sharper solve.
 WIDEST_TIE = 1e-9
 
+# Products, ratios and curves are approached by ever closer linear rows. This is the share of their
+# size within which the search stops, and their constraints hold.
+NONLINEAR_TIE = 1e-10
+
+# A negated comparison is strict, and must hold by this share of how much its formula varies.
+STRICT_MARGIN = 1e-8
+
+# Columns of `data` are related if they agree to this share, which allows for a trip through text.
+RELATION_ROUNDING = 1e-11
+
 # A node with no trees left is closed once its bound is this close to that, as a share of the
 # objective's range. Closer than this, the search's own LP is not reliable.
 CLOSED_GAP = 1e-10

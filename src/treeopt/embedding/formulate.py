@@ -18,10 +18,11 @@ from treeopt.embedding.scales import Magnitude, objective_magnitude, objective_s
 from treeopt.errors import InfeasibleError, InputError
 from treeopt.mip.model import MisicModel
 from treeopt.mip.wide_integers import relaxed, rounded
+from treeopt.model.labels import listing
 from treeopt.problem.polish import polish
 from treeopt.problem.solver import Outcome
 from treeopt.solve.answers import decode
-from treeopt.solve.objectives import Linked, Product
+from treeopt.solve.objectives import Linked
 from treeopt.solve.result import Result
 from treeopt.solve.task import Task, read_statement
 
@@ -39,11 +40,12 @@ def formulate(
     allow_missing: Iterable[Any] = (),
     output: Hashable | None = None,
     constraints: Any = (),
+    derived: Mapping[Any, Any] | str = "auto",
 ) -> "Formulation":
     """State a problem as a mixed-integer linear program, with all its split constraints.
 
-    The parameters are those of `optimize`. Softmax probabilities and products are not linear, and
-    are refused.
+    The parameters are those of `optimize`. What is not linear is refused, such as a product, a
+    softmax probability or a derived ratio.
 
     Returns
     -------
@@ -64,11 +66,17 @@ def formulate(
         allow_missing=allow_missing,
         output=output,
         constraints=constraints,
+        derived=derived,
     ).task()
-    if isinstance(task.objective, Product):
+    if task.problem is not None and task.problem.rows.operations:
+        found = [
+            str(own) for own in task.layout.relations if own.is_found and own.expression is not None
+        ]
         raise InputError(
-            "A product with a prediction is not one linear program. Use treeopt.optimize, or "
-            "treeopt.embed and multiply by the embedded variable."
+            "Products, ratios, minima, choices and sums of linked predictions are not one linear "
+            "program. Use treeopt.optimize, or treeopt.embed and your solver's own nonlinear terms."
+            + f" To leave out {listing(found)}, pass derived={{}}."
+            * bool(found)
         )
     if task.problem is None:
         raise InfeasibleError("The bounds and the constraints on single features leave no input.")

@@ -31,7 +31,7 @@ _REACH = 256  # cells to either side in which a new point is tried
 def has_envelope(prepared: PreparedTask, cells: np.ndarray) -> bool:
     """Whether a target can be taken off row 0, and a point moved freely within these cells."""
     rows = prepared.problem.rows
-    is_sum = prepared.task.objective.rises_with_row and all(term.row for term in rows.softmax)
+    is_sum = all(term.row for term in rows.softmax)
     return is_sum and not rows.slope[:, cells].any() and prepared.is_plain
 
 

@@ -17,6 +17,7 @@ from treeopt.core.tolerances import FAR, FRONT_RESOLUTION, SUM_ROUNDING
 from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.problem.graph import support
 from treeopt.problem.structure import Points
 from treeopt.solve.answers import Answer
 from treeopt.solve.outliers import median_step
@@ -63,10 +64,9 @@ class FrontTracer:
         self._series, self._expressions, self._most = series, expressions, most
         tasks = first, Task.state(first.layout, expressions[1], senses[1], first.constraints)
         self.signs = [task.objective.sign for task in tasks]
-        limitable = [index for index in (0, 1) if tasks[index].objective.rises_with_row]
+        # A limit on a linear objective is the easier one to keep.
+        limitable = sorted((0, 1), key=lambda index: not tasks[index].objective.formula.is_linear)
         stepped = [index for index in limitable if _moves_in_steps(tasks[index])]
-        if not limitable:
-            raise InputError("Only one of the two objectives can be a product.")
         if not stepped and most == math.inf:
             raise InputError(
                 "Both objectives change smoothly with the inputs, so their front has no end of "
@@ -174,9 +174,8 @@ class FrontTracer:
     def _break_tie(self, position: int, solved_for: int) -> FrontPoint:
         """Let an optimum of one objective gain all that it can for free in the other."""
         series, point = self._series, self._points[position]
-        # A product cannot be held at a level, so its ties are left to `undominated`.
-        is_done = not self._alone[solved_for].task.objective.rises_with_row
-        if not is_done and not series.is_stopped:
+        is_done = False
+        if not series.is_stopped:
             began = series.run.clock.elapsed - point.result.stats.seconds["solve"]
             better = self._improve_on(point, 1 - solved_for, point.gains[solved_for])
             series.note(better.status)
@@ -262,7 +261,7 @@ def _usual_step(task: Task) -> float:
     Unlike its range, this ignores outliers. It is infinite where a link or a product bends it.
     """
     objective = task.objective
-    if not objective.rises_with_row or not getattr(objective.row, "is_linear", True):
+    if not objective.formula.is_linear or not getattr(objective.row, "is_linear", True):
         return math.inf
     return getattr(objective.row, "scale", 1.0) * median_step(task.solver_problem(), 0)
 
@@ -273,4 +272,5 @@ def _moves_in_steps(task: Task) -> bool:
         return True
     cells, has_step = task.problem.cells, task.layout.kinds.has_step[task.layout.cell_feature]
     is_smooth = task.problem.allowed & (cells.low < cells.high) & ~has_step
-    return not task.problem.rows.slope[0, is_smooth].any()
+    rows = task.problem.rows
+    return not rows.slope[support(rows, [0])][:, is_smooth].any()

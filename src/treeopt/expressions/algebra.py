@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+import operator
+from collections.abc import Hashable, Iterable, Iterator
 from fractions import Fraction
 from numbers import Integral
 from typing import Any, NoReturn
@@ -12,29 +13,47 @@ import numpy as np
 
 from treeopt.errors import InputError
 from treeopt.expressions.terms import (
-    Deviation,
+    Function,
     Input,
     Member,
     ModelNames,
     Nearness,
     Prediction,
-    Product,
     Term,
     describe,
 )
 
 _SHOWN_TERMS = 8
 
+CURVES = ("exp", "expm1", "log", "log10", "log1p", "log2", "sqrt")  # by their names in NumPy
+_OPERATORS = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+    "power": "pow",
+    "negative": "neg",
+    "positive": "pos",
+    "absolute": "abs",
+    "fabs": "abs",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "equal": "eq",
+    "not_equal": "ne",
+}
+
 
 class Expression:
     """A constant plus a weighted sum of terms, for use as an objective or in a constraint.
 
     Build one with `feature`, `prediction`, `distance` or `changes`. Combine them with ``+``,
-    ``-``, ``*``, ``/`` and ``sum()``, and compare them with ``<=``, ``>=`` or ``==``.
+    ``-``, ``*``, ``/``, ``**``, ``sum()``, ``abs()``, `minimum`, `maximum` and NumPy's ``log``,
+    ``exp`` and ``sqrt``. Compare them with ``<=``, ``>=`` or ``==``.
     """
 
     __slots__ = ("_count", "_items", "constant")
-    __array_ufunc__ = None  # makes NumPy scalars hand their operators to us
     __pandas_priority__ = 5000
 
     def __init__(self, items: list[tuple[Term, float]], constant: float = 0.0) -> None:
@@ -55,6 +74,39 @@ class Expression:
     def number(self) -> float:
         """The constant as it was given: a large whole number keeps digits that a float loses."""
         return self.constant
+
+    @property
+    def is_atom(self) -> bool:
+        """Whether it is written without brackets inside a product."""
+        if not self._count:
+            return self.constant >= 0
+        (term, coefficient), is_alone = self._items[0], self._count == 1 and not self.constant
+        is_operator = isinstance(term, Function) and not term.name.isidentifier()
+        return is_alone and coefficient == 1 and not is_operator
+
+    def leaves(self) -> Iterator[Term]:
+        """The terms, with those of its operands in place of each function."""
+        for term in self.terms:
+            if isinstance(term, Function):
+                for operand in term.operands:
+                    yield from operand.leaves()
+            else:
+                yield term
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name, operands = ufunc.__name__, [as_operand(own) for own in inputs]
+        if method == "__call__" and not options:
+            if name in _OPERATORS:
+                plain = (own if own._count else own.number for own in operands)
+                return getattr(operator, _OPERATORS[name])(*plain)
+            if name in ("square", "reciprocal"):
+                return operands[0] ** (2 if name == "square" else -1)
+            if name in (*CURVES, "minimum", "maximum"):
+                return function_of(name, *operands)
+        raise InputError(
+            f"np.{name} cannot be applied to an expression. The functions that can are abs, "
+            f"minimum, maximum, {', '.join(CURVES)} and powers."
+        )
 
     def __add__(self, other: Any) -> Expression:
         other = as_operand(other)
@@ -90,15 +142,7 @@ class Expression:
             return self._scaled(other.constant)
         if not self._count:
             return other._scaled(self.constant)
-        items: list[tuple[Term, float]] = [
-            (_product(first, second), _finite(a * b))
-            for first, a in self.terms.items()
-            for second, b in other.terms.items()
-        ]
-        for side, factor in ((self, other.constant), (other, self.constant)):
-            if factor:
-                items += side._scaled(factor)._items
-        return Expression(items, self.constant * other.constant)
+        return function_of("*", self, other)
 
     def __rmul__(self, other: Any) -> Expression:
         return self * other
@@ -106,25 +150,42 @@ class Expression:
     def __truediv__(self, other: Any) -> Expression:
         other = as_operand(other)
         if other._count:
-            other.__rtruediv__(self)  # raises the error for a ratio
+            return function_of("/", self, other)
         if not other.constant:
             raise InputError(f"Cannot divide {self} by zero.")
         return self._scaled(1.0, other.constant)
 
-    def __rtruediv__(self, other: Any) -> NoReturn:
-        raise InputError(
-            f"Cannot divide by {self}: a ratio is not linear. To limit one, multiply it out: "
-            "write a / b <= 0.5 as a <= 0.5 * b (for positive b)."
-        )
+    def __rtruediv__(self, other: Any) -> Expression:
+        return as_operand(other) / self
 
-    def __pow__(self, other: Any) -> NoReturn:
-        raise InputError(f"Cannot raise {self} to a power: only linear terms are solved exactly.")
+    def __pow__(self, other: Any) -> Expression:
+        exponent = as_operand(other)
+        if exponent._count:
+            if self._count or self.constant <= 0:
+                raise InputError(f"Cannot raise {self} to the power {exponent}: use np.exp.")
+            return function_of("exp", math.log(self.constant) * exponent)
+        if exponent.constant < 0:
+            return 1 / self**-exponent.constant
+        if exponent.constant in (0, 1):
+            return self if exponent.constant else as_operand(1)
+        return function_of("**", self, exponent)
 
-    def __abs__(self) -> NoReturn:
-        raise InputError(
-            "abs() of an expression is not supported. Write abs(a) <= 1 as the two constraints "
-            "a >= -1 and a <= 1, or use treeopt.distance({feature: value})."
-        )
+    def __rpow__(self, other: Any) -> Expression:
+        return as_operand(other) ** self
+
+    def __abs__(self) -> Expression:
+        return function_of("abs", self)
+
+    def __or__(self, other: Any) -> Constraint:
+        return _joined(AnyOf, self, other)
+
+    def __and__(self, other: Any) -> Constraint:
+        return _joined(AllOf, self, other)
+
+    __ror__, __rand__ = __or__, __and__
+
+    def __invert__(self) -> Any:
+        return ~as_condition(self, "~")
 
     def __le__(self, other: Any) -> Constraint:
         return Comparison(self, "<=", as_operand(other))
@@ -139,7 +200,8 @@ class Expression:
         raise InputError(
             "Strict comparisons (< and >) are not supported, since they may have no optimum. "
             "Write <= or >=, with a margin if you need one. For a classifier's decision, "
-            "use treeopt.predicts(model, label)."
+            "use treeopt.predicts(model, label). In place of Python's min and max, use "
+            "treeopt.minimum and treeopt.maximum."
         )
 
     __gt__ = __lt__
@@ -152,7 +214,7 @@ class Expression:
 
     def __bool__(self) -> NoReturn:
         raise InputError(
-            f"{self} has no truth value. Pass each constraint as its own item of `constraints`."
+            f"{self} has no truth value. Join constraints with & and |, in place of `and` and `or`."
         )
 
     def __repr__(self) -> str:
@@ -241,11 +303,70 @@ class Constraint:
     def __repr__(self) -> str:
         return self.with_name({})
 
+    def expressions(self) -> list[Expression]:
+        """The expressions that it is about."""
+        return [expression for own in self.members() for expression in own.expressions()]
+
+    def members(self) -> Iterator[Constraint]:
+        """The constraints that it is made of, which are not made of others."""
+        yield self
+
+    def __or__(self, other: Any) -> Constraint:
+        return _joined(AnyOf, self, other)
+
+    def __and__(self, other: Any) -> Constraint:
+        return _joined(AllOf, self, other)
+
+    __ror__, __rand__ = __or__, __and__
+
+    def __invert__(self) -> Constraint:
+        return Negation(self)
+
     def __bool__(self) -> NoReturn:
         raise InputError(
             f"The constraint {self} has no truth value, so it cannot be chained or joined with "
-            "`and`. Write 0 <= a <= 1 as two constraints: [a >= 0, a <= 1]."
+            "`and`, `or` or `not`. Use &, | and ~, with brackets: write 0 <= a <= 1 as "
+            "(a >= 0) & (a <= 1), or as two constraints."
         )
+
+
+class _Joined(Constraint):
+    symbol: str
+
+    def __init__(self, parts: list[Constraint]) -> None:
+        self.parts = parts
+
+    def members(self) -> Iterator[Constraint]:
+        for part in self.parts:
+            yield from part.members()
+
+    def describe(self, models: ModelNames) -> str:
+        return f" {self.symbol} ".join(_bracketed(part, models) for part in self.parts)
+
+
+class AnyOf(_Joined):
+    """That at least one of some constraints holds."""
+
+    symbol = "|"
+
+
+class AllOf(_Joined):
+    """That each of some constraints holds."""
+
+    symbol = "&"
+
+
+class Negation(Constraint):
+    """That a constraint does not hold."""
+
+    def __init__(self, part: Constraint) -> None:
+        self.part = part
+
+    def members(self) -> Iterator[Constraint]:
+        return self.part.members()
+
+    def describe(self, models: ModelNames) -> str:
+        return "~" + _bracketed(self.part, models)
 
 
 class Comparison(Constraint):
@@ -257,6 +378,9 @@ class Comparison(Constraint):
     def describe(self, models: ModelNames) -> str:
         return f"{self.left.describe(models)} {self.relation} {self.right.describe(models)}"
 
+    def expressions(self) -> list[Expression]:
+        return [self.left, self.right]
+
 
 class Decision(Constraint):
     """That a classifier predicts a class; see `predicts`."""
@@ -267,6 +391,9 @@ class Decision(Constraint):
     def describe(self, models: ModelNames) -> str:
         return f"predicts({self.prediction.model_name(models)}, {self.prediction.output!r})"
 
+    def expressions(self) -> list[Expression]:
+        return [Expression([(self.prediction, 1.0)])]
+
 
 class Near(Constraint):
     """That the input lies where the data is; see `near`."""
@@ -276,6 +403,35 @@ class Near(Constraint):
 
     def describe(self, models: ModelNames) -> str:
         return f"near(data, strictness={self.nearness.strictness:g})"
+
+    def expressions(self) -> list[Expression]:
+        return []
+
+
+def function_of(name: str, *operands: Expression) -> Expression:
+    return Expression([(Function(name, operands), 1.0)])
+
+
+def as_condition(value: Any, symbol: str) -> Constraint:
+    """One side of a logical operator."""
+    if isinstance(value, Indicator):
+        return value >= 1
+    if not isinstance(value, Constraint):
+        raise InputError(
+            f"{symbol} takes constraints, but got {value!r:.60}. Put brackets around each "
+            "comparison, as in (a == 0) | ~(b <= 60)."
+        )
+    return value
+
+
+def _joined(kind: type[_Joined], *sides: Any) -> Constraint:
+    given = [as_condition(side, kind.symbol) for side in sides]
+    return kind([part for own in given for part in (own.parts if isinstance(own, kind) else [own])])
+
+
+def _bracketed(constraint: Constraint, models: ModelNames) -> str:
+    text = constraint.describe(models)
+    return f"({text})" if isinstance(constraint, Comparison | _Joined) else text
 
 
 def as_operand(value: Any) -> Expression:
@@ -306,14 +462,3 @@ def _finite(number: float) -> float:
             "coefficient, and leave out a limit that does not apply."
         )
     return number
-
-
-def _product(first: Term, second: Term) -> Product:
-    for factor, other in ((first, second), (second, first)):
-        if isinstance(other, Prediction) and isinstance(factor, Input | Member | Deviation):
-            return Product(factor, other)
-    raise InputError(
-        f"The product of {first} and {second} cannot be solved exactly. A product must be a "
-        "linear expression of features times a prediction, as in "
-        "(feature('price') - 2) * prediction(demand)."
-    )

@@ -1,7 +1,9 @@
 """The functions that users start expressions with, and the checks of such arguments."""
 
 import copy
+import math
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -17,8 +19,11 @@ from treeopt.expressions.algebra import (
     Indicator,
     Near,
     as_operand,
+    function_of,
 )
 from treeopt.expressions.terms import Deviation, Nearness, Prediction, Total
+
+_NORMS = (1, 2, "inf", math.inf)
 
 
 def feature(name: Hashable) -> FeatureExpression:
@@ -45,6 +50,7 @@ def prediction(
     *,
     fixed: Mapping[Any, Any] | None = None,
     name: str | None = None,
+    raw: bool = False,
 ) -> Expression:
     """A model's prediction, for use in objectives and constraints.
 
@@ -60,10 +66,12 @@ def prediction(
         that one model can stand for several scenarios.
     name : str, optional
         What results and errors call it. By default, the model's class.
+    raw : bool, default=False
+        Take the score before the link, such as the log odds in place of a probability.
     """
     if name is not None and not isinstance(name, str):
         raise InputError(f"The `name` of a prediction must be a string, not {name!r:.60}.")
-    return Expression([(_prediction(model, output, fixed, name), 1.0)])
+    return Expression([(replace(_prediction(model, output, fixed, name), raw=bool(raw)), 1.0)])
 
 
 def predicts(model: Any, label: Hashable, *, fixed: Mapping[Any, Any] | None = None) -> Constraint:
@@ -76,23 +84,34 @@ def predicts(model: Any, label: Hashable, *, fixed: Mapping[Any, Any] | None = N
 
 
 def distance(
-    row: Any, weights: Mapping[Any, float] | None = None, features: Iterable[Any] | None = None
+    row: Any,
+    weights: Mapping[Any, float] | None = None,
+    features: Iterable[Any] | None = None,
+    *,
+    norm: float | str = 1,
 ) -> Expression:
-    """The L1 distance of the input from `row`.
+    """The distance of the input from `row`, or from the nearest row of a table.
 
     Each numeric feature's difference is divided by its range in `data` (by 1 without `data`).
     A changed category costs 1, and so does a change to or from missing.
 
     Parameters
     ----------
-    row : dict, Series, one-row table or array
+    row : dict, Series, array or table
         A dict may name only some features; then only those count.
     weights : dict, optional
         ``{feature: factor}``; the other features have factor 1.
     features : list, optional
         The features that count. The others may change for free: use `fixed` to hold them.
+    norm : {1, 2, "inf"}, default=1
+        The sum of the weighted differences, the root of the sum of their squares, or the largest.
     """
-    return _deviation(row, weights, features, counts=False)
+    if isinstance(norm, bool) or not isinstance(norm, Real | str) or norm not in _NORMS:
+        raise InputError(
+            f'`norm` must be 1, 2 or "inf", not {norm!r:.60}. To count the features that differ, '
+            "use treeopt.changes(row)."
+        )
+    return _deviation(row, weights, features, float(norm))
 
 
 def changes(
@@ -102,7 +121,24 @@ def changes(
 
     The parameters are those of `distance`.
     """
-    return _deviation(row, weights, features, counts=True)
+    return _deviation(row, weights, features, 0.0)
+
+
+def minimum(*expressions: Any) -> Expression:
+    """The least of some expressions or numbers, given one by one or as a list."""
+    return _extreme("minimum", expressions)
+
+
+def maximum(*expressions: Any) -> Expression:
+    """The greatest of some expressions or numbers, given one by one or as a list."""
+    return _extreme("maximum", expressions)
+
+
+def _extreme(name: str, given: tuple[Any, ...]) -> Expression:
+    items = given[0] if len(given) == 1 and _is_many(given[0]) else given
+    if not (operands := [as_operand(item) for item in items]):
+        raise InputError(f"{name}() needs at least one expression.")
+    return function_of(name, *operands) if len(operands) > 1 else operands[0]
 
 
 def total(expression: Any) -> Expression:
@@ -130,6 +166,8 @@ def as_expression(objective: Any, output: Hashable | None = None) -> Expression:
     """An expression as it is, and a model as its prediction."""
     if isinstance(objective, Constraint):
         raise InputError(f"{objective} is a constraint. Pass it in `constraints`.")
+    if isinstance(objective, Real) and output is None:
+        return as_operand(objective)
     if not isinstance(objective, Expression):
         return prediction(objective, output)
     if output is not None:
@@ -194,9 +232,9 @@ def _prediction(
     return Prediction(model, output, tuple(as_mapping(fixed, "fixed").items()), name)
 
 
-def _deviation(row: Any, weights: Any, features: Any, counts: bool) -> Expression:
+def _deviation(row: Any, weights: Any, features: Any, norm: float) -> Expression:
     factors = {name: as_operand(w).constant for name, w in as_mapping(weights, "weights").items()}
     if any(factor < 0 for factor in factors.values()):
         raise InputError(f"`weights` must not be negative, but they are {weights!r}.")
     subset = None if features is None else as_names(features)
-    return Expression([(Deviation(row, factors, subset, counts), 1.0)])
+    return Expression([(Deviation(row, factors, subset, norm), 1.0)])

@@ -9,6 +9,8 @@ import numpy as np
 
 ModelNames = Mapping[int, str]  # by a model's `id`; any other model goes by its class
 
+_SHOWN_OPERANDS = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Input:
@@ -41,6 +43,7 @@ class Prediction:
     output: Hashable | None
     fixed: tuple[tuple[Any, Any], ...]
     name: str | None = None
+    raw: bool = False  # the score before the link
 
     def model_name(self, models: ModelNames) -> str:
         return models.get(id(self.model), type(self.model).__name__)
@@ -50,7 +53,7 @@ class Prediction:
         output = "" if self.output is None else f", output={self.output!r}"
         pairs = ", ".join(f"{_literal(key)}: {_literal(value)}" for key, value in self.fixed)
         fixed = f", fixed={{{pairs}}}" if self.fixed else ""
-        return f"{self.model_name(models)}{output}{fixed}"
+        return f"{self.model_name(models)}{output}{fixed}{', raw=True' * self.raw}"
 
     def __str__(self) -> str:
         return describe(self, {})
@@ -58,24 +61,34 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Deviation:
-    """How far the input is from a row: by distance, or by the count of changed features."""
+    """How far the input is from a row, or from the nearest row of a table."""
 
     row: Any
     weights: dict[Any, float]
     features: tuple[Any, ...] | None
-    counts: bool
+    norm: float  # 0 counts the changes
 
     def __str__(self) -> str:
-        return "changes(row)" if self.counts else "distance(row)"
+        norm = {1: "", 2: ", norm=2"}.get(self.norm, ', norm="inf"')  # type: ignore[call-overload]
+        return f"distance(row{norm})" if self.norm else "changes(row)"
 
 
-@dataclass(frozen=True, slots=True)
-class Product:
-    factor: Input | Member | Deviation
-    prediction: Prediction
+@dataclass(frozen=True, slots=True, eq=False)
+class Function:
+    """An operator such as `*`, or a function such as `log`, applied to some expressions."""
+
+    name: str
+    operands: tuple[Any, ...]
+
+    def describe(self, models: ModelNames) -> str:
+        texts = [operand.describe(models) for operand in self.operands[:_SHOWN_OPERANDS]]
+        if self.name.isidentifier():
+            return f"{self.name}({', '.join(texts + ['...'] * (len(texts) < len(self.operands)))})"
+        pairs = zip(texts, self.operands, strict=True)
+        return f" {self.name} ".join(text if own.is_atom else f"({text})" for text, own in pairs)
 
     def __str__(self) -> str:
-        return describe(self, {})
+        return self.describe({})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -94,12 +107,12 @@ class Total:
     expression: Any
 
 
-Term = Input | Member | Prediction | Deviation | Product | Total
+Term = Input | Member | Prediction | Deviation | Function | Total
 
 
 def describe(term: Term, models: ModelNames) -> str:
-    if isinstance(term, Product):
-        return f"{term.factor} * {describe(term.prediction, models)}"
+    if isinstance(term, Function):
+        return term.describe(models)
     if isinstance(term, Prediction):
         return term.name or f"prediction({term.arguments(models)})"
     if isinstance(term, Total):

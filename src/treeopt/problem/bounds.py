@@ -9,6 +9,7 @@ from treeopt.core.jit import lean_kernel
 from treeopt.core.tolerances import ANSWER_FEASIBILITY, FAR
 from treeopt.errors import InputError
 from treeopt.problem.cells import cell_features
+from treeopt.problem.graph import support
 from treeopt.problem.structure import Forest, Problem
 
 _ROUNDS = 50
@@ -69,13 +70,11 @@ def far_cells(problem: Problem, sizes: np.ndarray) -> np.ndarray:
     return sloped[np.maximum(low, high) >= FAR * np.maximum(np.minimum(low, high), size)]
 
 
-def close_ends(
-    problem: Problem, sizes: np.ndarray, names: Sequence[Any], is_factor: bool
-) -> Problem:
+def close_ends(problem: Problem, sizes: np.ndarray, names: Sequence[Any]) -> Problem:
     """Give every sloped cell finite ends that lose no optimum, or name a feature to bound.
 
     Ends that are finite but far, such as 1e9 for "no limit", are drawn in too: they would swamp
-    a solver's tolerances. If row 0 `is_factor` of a product, either of its directions may be best.
+    a solver's tolerances.
     """
     cells, slope, loose = problem.cells, problem.rows.slope, far_cells(problem, sizes)
     if not len(loose):
@@ -85,7 +84,7 @@ def close_ends(
     for _ in range(_ROUNDS):
         widths = cells.high[loose] - cells.low[loose]
         for direction, far, close in ((1.0, cells.high, cells.low), (-1.0, cells.low, cells.high)):
-            limit = _useful_reach(problem, loose, feature, direction, is_factor)
+            limit = _useful_reach(problem, loose, feature, direction)
             limit = np.where(cells.integer[feature], np.ceil(limit), limit)
             # A cell that is ruled out, or of no use, shrinks to its end that is not far.
             limit = np.where(problem.allowed[loose], limit, -np.inf)
@@ -98,7 +97,7 @@ def close_ends(
     if not is_open.any():
         return problem
     gain = slope[0, loose] * [[1.0], [-1.0]]
-    is_cause = is_open & ((gain != 0) if is_factor else (gain > 0))
+    is_cause = is_open & ((gain > 0) | slope[support(problem.rows, [0])][1:, loose].any(axis=0))
     side, position = np.argwhere(is_cause if is_cause.any() else is_open)[0]
     name = names[feature[position]]
     fault = "The objective looks unbounded" if is_cause.any() else "The constraints need bounds"
@@ -119,11 +118,13 @@ def _tops(problem: Problem, row: int, sign: float) -> tuple[np.ndarray, float]:
         rest += score_spans(problem.forest, sign * rows.weights[row])[1]
     if any(term.row == row and sign * term.sign < 0 for term in rows.softmax):
         rest += np.inf
+    if any(row == used for operation in rows.operations for used, _ in operation.uses):
+        rest += np.inf
     return shares, rest
 
 
 def _useful_reach(
-    problem: Problem, cell: np.ndarray, feature: np.ndarray, direction: float, is_factor: bool
+    problem: Problem, cell: np.ndarray, feature: np.ndarray, direction: float
 ) -> np.ndarray:
     """How far `direction * x` can usefully go in each cell; infinite if that is not known.
 
@@ -133,7 +134,9 @@ def _useful_reach(
     rows = problem.rows
     gain = direction * rows.slope[:, cell]
     possible = np.full(len(cell), np.inf)
-    needed = np.where((gain[0] != 0) if is_factor else (gain[0] > 0), np.inf, -np.inf)
+    is_operand = rows.is_operand  # Either direction of an operand may be the better one.
+    needed = np.where((gain[0] > 0) | gain[is_operand].any(axis=0), np.inf, -np.inf)
+    gain[is_operand] = 0.0
     for row in (np.flatnonzero(gain[1:].any(axis=1)) + 1).tolist():
         for sign, hit in ((1.0, gain[row] < 0), (-1.0, gain[row] > 0)):
             shares, rest = _tops(problem, row, sign)

@@ -89,6 +89,7 @@ def with_rows(
         extended(rows.slope, slope),
         extended(rows.offset, offset),
         rows.softmax,
+        rows.operations,
     )
     return problem._replace(rows=rows)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from treeopt.core.jit import kernel, lean_kernel, signed, subkernel
+from treeopt.problem.operations import add_operations
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
 from treeopt.problem.structure import Cells, Forest, Points, Problem, Splits
 
@@ -56,6 +57,7 @@ def evaluate(problem: Problem, points: Points) -> np.ndarray:
         values[:, row] += rows.offset[row, cell].sum(axis=1)
     for term in rows.softmax:
         values[:, term.row] += term.value(scores)
+    add_operations(rows.operations, values.T)
     return values if points.cell.ndim == 2 else values[0]
 
 

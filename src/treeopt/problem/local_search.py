@@ -93,7 +93,7 @@ class LocalSearch:
 
     def _linear(self, allowed: np.ndarray, rows: Rows | None) -> _Linear:
         cells, _, splits, forest, own_rows = self._problem
-        constant, weights, slope, offset, _ = rows or own_rows
+        constant, weights, slope, offset = (rows or own_rows)[:4]
         terms = constant + weights @ forest.base, weights, slope, offset
         return _Linear(cells, allowed, splits, forest, self._has_terms, *terms, self._rounding)
 

@@ -12,6 +12,7 @@ import numpy as np
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, holds
 from treeopt.errors import SolverError
 from treeopt.problem.forest import scores_at
+from treeopt.problem.operations import add_sizes
 from treeopt.problem.structure import Points, Problem
 
 _MAGNIFIED = 1e4  # the size of each row, as the LP sees it
@@ -72,6 +73,7 @@ def row_values(problem: Problem, point: Points) -> tuple[np.ndarray, np.ndarray]
     for term in rows.softmax:
         values[term.row] += term.value(scores)
         sizes[term.row] += score_sizes[term.classes].max()
+    add_sizes(rows.operations, values, sizes)
     return values, sizes
 
 

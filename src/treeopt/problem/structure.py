@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeopt.problem.operations import Operation
+
 
 class Cells(NamedTuple):
     """Each feature's inputs, cut into cells within which no split or term changes.
@@ -60,13 +62,13 @@ class Softmax(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Row 0 is maximised, and every other row must be at least 0.
+    """Row 0 is maximised, and every other row that is no operand must be at least 0.
 
     With input x[i] in cell c[i], row r is
 
         constant[r] + weights[r] @ scores + sum(slope[r, c[i]] * x[i] + offset[r, c[i]])
 
-    A cell with a slope has finite ends.
+    plus any operations that add to it. A cell with a slope has finite ends.
     """
 
     constant: np.ndarray  # (rows,)
@@ -74,13 +76,14 @@ class Rows(NamedTuple):
     slope: np.ndarray  # (rows, cells)
     offset: np.ndarray  # (rows, cells)
     softmax: tuple[Softmax, ...] = ()
+    operations: tuple[Operation, ...] = ()  # each after those that add to its operands
 
-    def with_objective_times(self, factor: float) -> "Rows":
-        """The same rows with row 0, which must hold no softmax, multiplied by `factor`."""
-        constant, weights, slope, offset = (array.copy() for array in self[:4])
-        for array in (constant, weights, slope, offset):
-            array[0] *= factor
-        return Rows(constant, weights, slope, offset, self.softmax)
+    @property
+    def is_operand(self) -> np.ndarray:
+        is_operand = np.zeros(len(self.constant), bool)
+        for operation in self.operations:
+            is_operand[list(operation.operands)] = True
+        return is_operand
 
 
 class Problem(NamedTuple):

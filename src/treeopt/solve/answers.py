@@ -1,30 +1,36 @@
 """From a solver's points to tidy inputs, checked by the models' own `predict`. All in batches."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Requirement
 from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.ties import recomputed
 from treeopt.core.run import Status
 from treeopt.core.tolerances import (
     ANSWER_FEASIBILITY,
     FLOAT32_ROUNDING,
     LINK_ROUNDING,
+    NONLINEAR_TIE,
     SOLVER_FEASIBILITY,
     SUM_ROUNDING,
 )
 from treeopt.errors import SolverError
 from treeopt.problem.cells import cell_mask, has_slope
 from treeopt.problem.forest import evaluate, scores_at
+from treeopt.problem.graph import is_nonlinear
+from treeopt.problem.operations import change
 from treeopt.problem.solver import Outcome
 from treeopt.problem.structure import Points, Problem
-from treeopt.solve.adversary import deviation_box
 from treeopt.solve.box import Box
+from treeopt.solve.nonlinear.tidy import tidy_by_trial
 from treeopt.solve.preferred import preferred_inputs
 from treeopt.solve.task import Task
 from treeopt.solve.tidy import tidy
+from treeopt.solve.worst_case import deviation_box
 
 NO_FEATURES = np.empty(0, np.intp)
 
@@ -48,8 +54,8 @@ class Checked(NamedTuple):
     points: Points  # (points, features) in the user's units
     box: Box
     value: np.ndarray  # (points,) the objective
-    own: np.ndarray  # (points, requirements) each one's formula; NaN for the lead of a class
-    is_met: np.ndarray  # (points, requirements) bool
+    own: np.ndarray  # (points, requirements and choices) each one's formula; NaN for a lead
+    is_met: np.ndarray  # (points, requirements, choices and ties) bool; see `Task.subject`
     misread: dict[int, str]  # the points at which a model contradicts its trees, and how
     evaluator: Evaluator
 
@@ -72,17 +78,41 @@ def check_points(
         is_free = ~task.layout.is_read[None]
         box = box._replace(inside=cell_mask(problem.cells, found.cell)[None], is_free=is_free)
     points = _tidied(task, problem, box, found, held)
+    is_tied = np.empty((len(points.x), 0), bool)
+    if task.ties:
+        inside = box.inside
+        if task.adversaries is not None:  # Trees read the copies, so any cell of theirs will do.
+            inside = np.broadcast_to(problem.allowed, inside.shape)
+        is_tied = recomputed(task.layout, problem, task.ties, points, inside)
+        for tie in task.ties:
+            box.is_free[:, list(tie.formula.features)] &= box.is_free[:, [tie.feature]]
     evaluator = task.evaluator(points)
     points = points._replace(x=evaluator.x)
-    own, is_met = np.full((2, len(points.x), len(task.requirements)), np.nan)
-    if task.requirements:
-        tolerance = _input_rounding(task, points, ANSWER_FEASIBILITY, 2 * FLOAT32_ROUNDING)
-        for index, requirement in enumerate(task.requirements):
-            own[:, index], is_met[:, index] = meets(
-                evaluator.lowest(requirement.formula), requirement, tolerance[:, index + 1]
-            )
+    own, is_met = _requirements_met(task, points, evaluator)
     value = evaluator.lowest(task.objective.signed).value(task.objective.formula)
-    return Checked(points, box, value, own, is_met > 0, _misread(task, evaluator), evaluator)
+    is_met = np.hstack((is_met, is_tied))
+    return Checked(points, box, value, own, is_met, _misread(task, evaluator), evaluator)
+
+
+def _requirements_met(
+    task: Task, points: Points, evaluator: Evaluator
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Checked.own`, and whether each is met. A choice counts as met if it is not needed."""
+    count = len(task.requirements)
+    own = np.full((len(points.x), count + len(task.choices)), np.nan)
+    is_met = np.ones(own.shape, bool)
+    if not count:
+        return own, is_met
+    tolerance = _input_rounding(task, points, ANSWER_FEASIBILITY, 2 * FLOAT32_ROUNDING)[:, 1:]
+    place = {id(choice): index for index, choice in enumerate(task.choices, count)}
+    for index, requirement in enumerate(task.requirements):
+        case = evaluator.lowest(requirement.formula)
+        own[:, index], is_met[:, index] = meets(case, requirement, tolerance[:, index])
+        for choice in requirement.choices():
+            column = place[id(choice)]
+            own[:, column], holds = meets(case, choice, tolerance[:, index])
+            is_met[:, column] = holds | is_met[:, index]
+    return own, is_met
 
 
 def as_answer(task: Task, outcome: Outcome, checked: Checked | None) -> Answer:
@@ -118,7 +148,7 @@ def decode(task: Task, outcome: Outcome) -> Answer:
     checked = outcome.point and check_one(task, task.units.to_user(outcome.point))
     if checked is not None and not checked.is_met.all():
         raise SolverError(
-            f"This solution does not meet {task.requirements[checked.is_met.argmin()].constraint} "
+            f"This solution does not meet {task.subject(int(checked.is_met.argmin()))} "
             "by the model's own arithmetic. Tighten that limit slightly, or solve with "
             "treeopt.optimize."
         )
@@ -142,19 +172,37 @@ def _tidied(task: Task, problem: Problem, box: Box, found: Points, held: np.ndar
     is_equality: np.ndarray = np.zeros(len(rows.constant), bool)
     for row, requirement in enumerate(task.requirements, 1):
         is_equality[row] = getattr(requirement.constraint, "relation", "") == "=="
-        if requirement.formula.outputs and len(requirement.formula.parts) > 1:
+        formula = requirement.formula
+        if formula.outputs and formula.is_linear and len(formula.parts) > 1:
             # The row itself allows for the models' rounding.
-            slack[:, row] = evaluator.lowest(requirement.formula).value(requirement.formula)
+            slack[:, row] = evaluator.lowest(formula).value(formula)
     slack[:, 0], is_equality[0] = 0.0, True
     # A float32 column cannot hold the exact optimum, or the exact solution of an equality.
     is_inexact = (is_chosen & (kinds.stored(slice(None), start.x) != start.x)).any(axis=1)
     float32 = FLOAT32_ROUNDING * np.outer(is_inexact, is_equality)
     slack = np.maximum(slack, 0.0) + _input_rounding(task, start, SOLVER_FEASIBILITY / 10, float32)
-    direction = np.full(len(x), task.objective.direction(problem, start))
-    chosen = np.flatnonzero(is_chosen)
-    return tidy(
-        box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack, direction=direction
+    if not rows.operations:
+        chosen = np.flatnonzero(is_chosen)
+        return tidy(box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack)
+
+    operands = rows.is_operand | is_nonlinear(rows)
+    has_term = (rows.slope[operands] != 0) | (rows.offset[operands] != 0)
+    is_tried = np.logical_or.reduceat(has_term.any(axis=0), cells.start[:-1])
+    slack[:, operands], chosen = 0.0, np.flatnonzero(is_chosen & ~is_tried)
+    points = tidy(box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack)
+    points.x[:, is_tried], spare = start.x[:, is_tried], np.zeros(len(rows.constant))
+    spare[1 : 1 + len(task.row_limits)] = [
+        2 * (own.for_link + own.for_sums) for own in task.row_limits
+    ]
+    spare[1 : 1 + len(task.requirements)][[bool(r.options) for r in task.requirements]] = (
+        spare.max()
     )
+    is_tried[[tie.feature for tie in task.ties]] = False
+    tried = np.flatnonzero(is_chosen & is_tried)
+    for index in range(len(x)):
+        own = points.at(index), preferred.at(index)
+        tidy_by_trial(problem, box.at(index), kinds, tried, *own, spare)
+    return points
 
 
 def _input_rounding(
@@ -172,25 +220,44 @@ def _input_rounding(
     size = np.abs(x - units.origin[sloped]) + (units.unit * units.sizes)[sloped] / 100
     rounding = (slope * (share * size + SUM_ROUNDING / 16 * np.abs(x))).sum(axis=2).T
     single = (slope * np.abs(x) * task.layout.kinds.float32[sloped]).sum(axis=2).T
-    return rounding + float32_share * single
+    errors = rounding + float32_share * single
+    if operations := task.problem.rows.operations:
+        values = evaluate(task.problem, points)
+        for operation in operations:
+            own = list(operation.operands)
+            moved = change(
+                operation.kind, operation.curve, list(values.T[own]), list(errors.T[own])
+            )
+            for row, coefficient in operation.uses:
+                errors[:, row] += abs(coefficient) * np.nan_to_num(moved)
+    return errors
 
 
 def meets(
     evaluator: Evaluator, requirement: Requirement, tolerance: np.ndarray
 ) -> tuple[np.ndarray | float, np.ndarray]:
     """A requirement's formula by the models' own arithmetic, and whether it holds."""
+    if requirement.options:
+        held = (
+            [meets(evaluator, own, tolerance)[1] for own in some] for some in requirement.options
+        )
+        return math.nan, np.any([np.all(some, axis=0) for some in held], axis=0)
     if requirement.label is not None:
         (lead,) = requirement.formula.outputs
-        return math.nan, evaluator.decision(lead.source) != lead.rival
+        loser = lead.index if requirement.is_negated else lead.rival
+        return math.nan, evaluator.decision(lead.source) != loser
     value, size = evaluator.measure(requirement.formula)
-    return value, value >= (0.0 if requirement.is_exact else -tolerance - SUM_ROUNDING * size)
+    if requirement.is_strict:
+        return value, value > (0.0 if requirement.is_exact else SUM_ROUNDING * size)
+    share = SUM_ROUNDING if requirement.formula.is_linear else 10 * NONLINEAR_TIE
+    return value, value >= (0.0 if requirement.is_exact else -tolerance - share * size)
 
 
 def _misread(task: Task, chosen: Evaluator) -> dict[int, str]:
     """Compare what each model predicts with what its trees, as read, add up to."""
     assert task.problem is not None
     used = {
-        (chosen.lowest(formula), part): None
+        (chosen.lowest(formula), replace(part, raw=False)): None
         for formula in (task.objective.signed, *(r.formula for r in task.requirements))
         for part in formula.flat_parts()
         if isinstance(part, ModelOutput) and part.rival is None

@@ -23,6 +23,7 @@ from treeopt.problem.bounds import score_spans
 from treeopt.problem.cells import cell_features, has_slope
 from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import evaluate, scores_at
+from treeopt.problem.graph import scaled
 from treeopt.problem.local_search import LocalSearch
 from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
 from treeopt.problem.structure import Points, Problem
@@ -80,9 +81,6 @@ class Change(Objective):
 
     def solver(self, solver: Solver) -> Solver:
         return ChangeSolver(solver, self._curve, self._weights, self._tie)
-
-    def from_row(self, problem: Problem, points: Points, row: np.ndarray) -> np.ndarray:
-        return self._curve.change(*self._weights @ scores_at(problem, points.cell).T)
 
     def top(self, problem: Problem) -> float:
         return math.inf
@@ -181,7 +179,7 @@ class _ChangeSearch:
         self, line: np.ndarray, problem: Problem, run: Run, starts: Starts | None
     ) -> Outcome:
         """Solve for `line @ (a, b, 1)`, and keep what that leads to."""
-        rows = problem.rows.with_objective_times(0.0)
+        rows = scaled(problem.rows, [0], 0.0)
         rows.weights[0], rows.constant[0] = line[:2] @ self._weights, line[2]
         found = self._solver.prepare(problem._replace(rows=rows)).solve(run, starts=starts)
         self._best = found.followed_by(self._best)

@@ -7,26 +7,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.distance import DistanceTerm
+from treeopt.compiler.distance import Distance, DistanceTerm
 from treeopt.compiler.formulas import (
+    Compound,
     Evaluator,
     Formula,
     Membership,
     ModelOutput,
     Part,
     Requirement,
-    Resolver,
 )
 from treeopt.compiler.layout import Layout
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.core.tolerances import (
     ANSWER_FEASIBILITY,
     FLOAT32_ROUNDING,
     LINK_ROUNDING,
+    NONLINEAR_TIE,
     SUM_ROUNDING,
 )
 from treeopt.errors import TreeoptError
-from treeopt.expressions.algebra import Comparison, Constraint, Near
+from treeopt.expressions.algebra import Comparison, Constraint, Decision, Near
 from treeopt.expressions.terms import ModelNames, distinct
 
 
@@ -37,13 +39,15 @@ class Condition(Constraint):
         self.name, self.is_near = constraint.name, isinstance(constraint, Near)
         # A classifier of one class requires nothing.
         given = resolver.requirements(constraint) or [Requirement(self, Formula({}, 1.0))]
-        self.requirements = [Requirement(self, *requirement[1:]) for requirement in given]
+        self.requirements = [_restated(requirement, self) for requirement in given]
         formula = given[0].formula
         self._text = partial(constraint.describe, models)  # Most results are never printed.
-        if self.is_near or DistanceTerm in map(type, formula.parts):
+        if self.is_near or any(DistanceTerm in map(type, r.formula.flat_parts()) for r in given):
             self._text = partial(str, self._text())
         # A test of labels is met or not, so its slack says nothing.
         self.is_test = formula.is_bound and isinstance(next(iter(formula.parts)), Membership)
+        self.is_logical = not isinstance(constraint, Comparison | Decision | Near)
+        self.is_test |= self.is_logical
         self.relation, self._right = ">=", Formula({})
         self._constant = formula.constant  # of the left side
         if isinstance(constraint, Comparison):
@@ -62,10 +66,15 @@ class Condition(Constraint):
     @property
     def has_worst_case(self) -> bool:
         """Whether errors in the inputs, and so tolerances, act on it."""
-        return bool(self.requirements[0].formula.outputs) and not self.is_near
+        return any(own.formula.outputs for own in self.requirements) and not self.is_near
 
     def describe(self, models: ModelNames) -> str:
         return self._text()
+
+
+def _restated(requirement: Requirement, condition: Condition) -> Requirement:
+    options = (tuple(_restated(own, condition) for own in some) for some in requirement.options)
+    return requirement._replace(constraint=condition, options=tuple(options))
 
 
 def labels(conditions: list[Condition]) -> list[Hashable]:
@@ -144,6 +153,8 @@ def reading(condition: Condition, cases: list[Recorded], inputs: np.ndarray) -> 
 
     `inputs` is from `input_rounding`.
     """
+    if condition.is_logical:
+        return Reading(1.0, ">=", 1.0, 0.0, False)
     pairs = list(zip(condition.requirements, cases, strict=True))
     if pairs[0][0].label is not None:
         requirement, case = min(pairs, key=lambda p: AsRead(p[1].x).value(p[0].formula)[0])
@@ -173,8 +184,8 @@ def rounding(formula: Formula, size: float, inputs: np.ndarray) -> float:
             total += abs(coefficient) * inputs[part]
         elif isinstance(part, DistanceTerm):
             total += abs(coefficient) * (part.slope @ inputs[part.features])
-        elif isinstance(part, tuple):
-            total += 10 * ANSWER_FEASIBILITY * size
+        elif isinstance(part, Compound | Distance):
+            total += 10 * NONLINEAR_TIE * size
     return float(total)
 
 

@@ -24,7 +24,7 @@ _MOST_LINES = 12
 
 
 class _Limit(NamedTuple):
-    """One entry of `bounds`, `fixed`, `integer` or `step`. The key None stands for all features."""
+    """One entry of `bounds`, `fixed`, `integer`, `step` or `derived`. A key of None means all."""
 
     argument: str
     key: Any
@@ -54,6 +54,7 @@ def _explanation(constraints: Sequence[Constraint], trials: "_Trials") -> Explan
         *(_Limit("integer", key, f"{key!r} is an integer") for key in limits.integer),
         *(_Limit("bounds", key, describe_bound(key, b)) for key, b in limits.bounds.items()),
         *(_Limit("fixed", key, describe_fixed(key, v)) for key, v in limits.fixed.items()),
+        *(_Limit("derived", place, str(own)) for place, own in enumerate(trials.space.relations)),
         *constraints,
     ]
     conflict = _shrink(conditions, trials)
@@ -106,9 +107,12 @@ class _Trials(Trials):
         if self.run.clock.expired:
             return None
         constraints = [c for c in conditions if isinstance(c, Constraint)]
-        limits = self._limits({(c.argument, c.key) for c in conditions if isinstance(c, _Limit)})
-        statement = Statement(self._resolver.space, limits, objective, sense, constraints)
-        return self.solve(partial(statement.task, self._resolver))
+        kept = {(c.argument, c.key) for c in conditions if isinstance(c, _Limit)}
+        statement = Statement(self.space, self._limits(kept), objective, sense, constraints)
+        resolver = self._resolver.with_relations(
+            [own for place, own in enumerate(self.space.relations) if ("derived", place) in kept]
+        )
+        return self.solve(partial(statement.task, resolver))
 
     def _limits(self, kept: set[tuple[str, Any]]) -> Limits:
         """Dropping a bound must only add inputs, so it widens to take in the range of `data`."""
@@ -142,7 +146,7 @@ def _shrink(conditions: list[_Condition], trials: _Trials) -> list[_Condition]:
         size, start = (size + 1) // 2, 0
         while start < len(conditions):
             rest, answer = conditions[:start] + conditions[start + size :], None
-            if any(isinstance(condition, Constraint) for condition in rest):
+            if any(not isinstance(c, _Limit) or c.argument == "derived" for c in rest):
                 answer = trials.under(rest, Expression([]))
             if answer is not None and answer.status == Status.INFEASIBLE:
                 conditions = rest
@@ -182,7 +186,7 @@ def _best_reachable(
 
 
 def _target_rank(constraint: Comparison | Decision) -> tuple[bool, bool]:
-    terms = _pursuit(constraint)[0].terms
+    terms = list(_pursuit(constraint)[0].leaves())
     return any(isinstance(term, Prediction) for term in terms), len(terms) > 1
 
 

@@ -6,19 +6,29 @@ may let in an infeasible one, and are then corrected in the way that cuts off th
 
 import numpy as np
 
-from treeopt.core.tolerances import ANSWER_FEASIBILITY, OUTLYING, SUM_ROUNDING, WINNING_LEAD
+from treeopt.compiler.ties import Tie
+from treeopt.core.tolerances import (
+    ANSWER_FEASIBILITY,
+    NONLINEAR_TIE,
+    OUTLYING,
+    SUM_ROUNDING,
+    WINNING_LEAD,
+)
 from treeopt.errors import SolverError
 from treeopt.problem.bounds import row_range
 from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import same_leaves
-from treeopt.problem.polish import polish, row_values
+from treeopt.problem.graph import is_nonlinear, support
+from treeopt.problem.polish import row_values
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import Checked
+from treeopt.solve.nonlinear.solver import best_in_cells
 from treeopt.solve.outliers import median_step
 from treeopt.solve.task import Task
 
 _MOST_EXCLUSIONS = 12  # each costs a solve; past these, many inputs lie within the rounding
 _STEPS = 8  # in which a limit is then moved through the rounding
+_EXCESS = 4
 
 
 class Corrections:
@@ -26,34 +36,47 @@ class Corrections:
 
     def __init__(self, task: Task, problem: Problem) -> None:
         self._task, self.problem, self._exclusions = task, problem, 0
+        self._required = (*task.requirements, *task.choices)
         # How far each row now lies above its exact value. It falls with every correction.
         self._loosened = np.array([0.0, *(x.for_link + x.for_sums for x in task.row_limits)])
 
     def repaired(self, point: Points, checked: Checked) -> Points | None:
         """The best input in the point's cells at which the inputs make up for the rounding."""
         rows = self.problem.rows
-        for row in _broken_rows(checked):
+        if not checked.is_met[0, len(self._required) :].all():
+            return None
+        for row in self._broken_rows(point, checked):
             values, sizes = self._at_worst(point, checked, row)
-            is_sloped = rows.slope[row, point.cell].any()
-            if not is_sloped or values[row] - self._loosened[row] < -self._rounding(row, sizes):
+            is_sloped = rows.slope[support(rows, [row])][:, point.cell].any()
+            # The allowance for an operation's rounding is taken at its largest operands.
+            rounding = self._rounding(row, sizes) * (_EXCESS if is_nonlinear(rows)[row] else 1)
+            if not is_sloped or values[row] - self._loosened[row] < -rounding:
                 return None
+        if self._task.adversaries is not None and rows.operations:
+            return None
         constant = rows.constant.copy()
-        for row, requirement in enumerate(self._task.requirements, 1):
-            if requirement.formula.outputs and not requirement.formula.is_one_output:
-                at_tidy = self._value_at(checked, row)
-                constant[row] += checked.own[0, row - 1] - at_tidy
-        direction = self._task.objective.direction(self.problem, Points(point.cell[None], point.x))
-        rows = rows._replace(constant=constant).with_objective_times(float(np.max(direction)))
-        polished = polish(self._task.close_ends(self.problem._replace(rows=rows)), point)
-        return polished.point if polished.value > -np.inf else None
+        for row, requirement in enumerate(self._required, 1):
+            formula = requirement.formula
+            if formula.outputs and not formula.is_one_output and not requirement.options:
+                exact = self._task.row_limits[row - 1].exact - formula.constant
+                constant[row] += checked.own[0, row - 1] + exact - self._value_at(checked, row)
+        problem = self.problem._replace(rows=rows._replace(constant=constant))
+        return best_in_cells(self._task.close_ends(problem), point)
 
     def cut_off(self, point: Points, checked: Checked) -> None:
         """Change the problem so that the point is no longer feasible."""
-        for row in _broken_rows(checked):
+        for tie, is_met in zip(
+            self._task.ties, checked.is_met[0, len(self._required) :], strict=True
+        ):
+            if not is_met:
+                self._retie(tie, point)
+        for row in self._broken_rows(point, checked):
             values, sizes = self._at_worst(point, checked, row)
             exact, rounding = values[row] - self._loosened[row], self._rounding(row, sizes)
-            is_lead = self._task.requirements[row - 1].label is not None
-            has_terms = self.problem.rows.slope[row].any() or self.problem.rows.offset[row].any()
+            is_lead = self._required[row - 1].label is not None
+            rows = self.problem.rows
+            own = support(rows, [row])
+            has_terms = rows.slope[own].any() or rows.offset[own].any() or rows.is_operand[row]
             if exact < -rounding and self._loosened[row] > rounding:
                 # The row allowed for the rounding of outlying leaves, which this point is far from.
                 self._loosen(row, rounding)
@@ -64,10 +87,34 @@ class Corrections:
             else:
                 self._tighten(row, exact, rounding)
 
+    def _broken_rows(self, point: Points, checked: Checked) -> list[int]:
+        """Of a requirement's choices, only those that the solver took to be met are to blame."""
+        broken = []
+        for row in (np.flatnonzero(~checked.is_met[0, : len(self._required)]) + 1).tolist():
+            values, sizes = self._at_worst(point, checked, row)
+            is_choice = row > len(self._task.requirements)
+            is_blamed = not is_choice or values[row] >= -ANSWER_FEASIBILITY * sizes[row]
+            broken += [row] * (bool(is_blamed) and not self._required[row - 1].options)
+        return broken
+
+    def _retie(self, tie: Tie, point: Points) -> None:
+        """Move the end of a derived feature's cell past a value that lies just outside it."""
+        values, sizes = row_values(self.problem, point)
+        row = min(tie.rows, key=lambda own: values[own] / (sizes[own] or 1.0))
+        offset = self.problem.rows.offset.copy()
+        offset[row, point.cell[tie.feature]] -= (
+            max(values[row], 0) + 10 * NONLINEAR_TIE * sizes[row]
+        )
+        self.problem = self.problem._replace(rows=self.problem.rows._replace(offset=offset))
+
     def _at_worst(self, point: Points, checked: Checked, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows' values and sizes at the point, with any deviations at their worst for one."""
         cell, copies = point.cell.copy(), self._task.layout.tolerances.copies
-        worst = checked.evaluator.lowest(self._task.requirements[row - 1].formula)
+        own = self._required[row - 1]
+        whole = next(
+            (r for r in self._task.requirements if any(own is c for c in r.choices())), own
+        )
+        worst = checked.evaluator.lowest(whole.formula)
         cell[copies] = worst.cell[0, copies]
         return row_values(self.problem, Points(cell, point.x))
 
@@ -80,13 +127,14 @@ class Corrections:
         limit, (bottom, top) = self._task.row_limits[row - 1], row_range(self.problem, row)
         sums = min(limit.for_sums, 2 * (limit.relative_rounding + SUM_ROUNDING) * sizes[row])
         scale = min(top - bottom, OUTLYING * median_step(self.problem, row))
-        solver = ANSWER_FEASIBILITY * (scale if scale < np.inf else sizes[row])
+        scale = np.inf if is_nonlinear(self.problem.rows)[row] else scale
+        solver = ANSWER_FEASIBILITY * (scale if scale < np.inf else 10 * sizes[row])
         return limit.for_link + sums + SUM_ROUNDING * sizes[row] + solver
 
     def _exclude(self, row: int, point: Points) -> None:
         """Require some feature to lie outside the leaves that the point reaches in a row."""
         problem, rows = self.problem, self.problem.rows
-        is_used = rows.weights[row] != 0
+        is_used = rows.weights[support(rows, [row])].any(axis=0)
         for term in rows.softmax:
             is_used[term.classes] |= term.row == row
         inside = same_leaves(problem, point.cell, np.flatnonzero(is_used[problem.forest.score]))
@@ -97,9 +145,9 @@ class Corrections:
     def _tighten(self, row: int, exact: float, rounding: float) -> None:
         """Move the limit a little past the point, but never further than the rounding explains."""
         loosened = min(self._loosened[row], -exact) - rounding / _STEPS
-        if not loosened > -2 * rounding - WINNING_LEAD * self._task.requirements[row - 1].is_strict:
+        if not loosened > -2 * rounding - WINNING_LEAD * self._required[row - 1].is_strict:
             raise SolverError(
-                f"{self._task.requirements[row - 1].constraint} cannot be met accurately, because "
+                f"{self._required[row - 1].constraint} cannot be met accurately, because "
                 "some of its leaves or terms are many orders of magnitude larger than the rest. "
                 "Rule those out with `bounds`, or refit the model without its outlying targets."
             )
@@ -110,7 +158,3 @@ class Corrections:
         constant[row] += amount - self._loosened[row]
         self.problem = self.problem._replace(rows=self.problem.rows._replace(constant=constant))
         self._loosened[row] = amount
-
-
-def _broken_rows(checked: Checked) -> list[int]:
-    return (np.flatnonzero(~checked.is_met[0]) + 1).tolist()

@@ -48,7 +48,8 @@ class ScaleByScale:
             if (within := part.applied_to(problem)) is None:
                 continue
             # A gain that is a tie at this scale is no reason to prefer such large numbers.
-            cutoff = max(best.value + 10 * TIE * np.ptp(row_range(within, 0)), run.cutoff)
+            span = np.nan_to_num(np.ptp(row_range(within, 0)), posinf=0.0)
+            cutoff = max(best.value + 10 * TIE * span, run.cutoff)
             found = best.followed_by(self._solve_part(within, replace(run, cutoff=cutoff), None))
             if found.status == Status.INFEASIBLE:
                 found = best._replace(nodes=found.nodes)

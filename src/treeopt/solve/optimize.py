@@ -28,6 +28,7 @@ def optimize(
     allow_missing: Iterable[Any] = (),
     output: Hashable | None = None,
     constraints: Any = (),
+    derived: Mapping[Any, Any] | str = "auto",
     solver: str | Solver = "auto",
     time_limit: float | None = None,
     gap: float = 0.0,
@@ -70,7 +71,11 @@ def optimize(
         A class label or an output's index. A binary classifier defaults to its positive class.
     constraints : list or dict, optional
         Comparisons of expressions, `isin` tests, `predicts` and `near`. The keys of a dict name
-        them in results and errors, and each of its values is one constraint or a list.
+        them in results and errors, and each of its values is one constraint or a list. Join them
+        with ``|``, ``&`` and ``~``.
+    derived : dict or "auto", default="auto"
+        ``{feature: expression}``: features that are computed from others. "auto" takes the dummy
+        columns, sums, differences, products and ratios that `data` shows, and ``{}`` takes none.
     solver : {"auto", "search", "gurobi", "scip"}, or a Search, Gurobi or SCIP
         "auto" is the search, or SCIP for 100 or more constraints on a very small model.
     time_limit : float, optional

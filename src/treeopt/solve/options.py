@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     allow_missing: Iterable[Any]
     output: Hashable | None
     constraints: Any
+    derived: Mapping[Any, Any] | str
     solver: Any
     time_limit: float | None
     gap: float

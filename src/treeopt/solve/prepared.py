@@ -21,6 +21,7 @@ from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import NO_FEATURES, Answer, Checked, as_answer, check_one, check_points
 from treeopt.solve.corrections import Corrections
 from treeopt.solve.far_ends import ScaleByScale
+from treeopt.solve.nonlinear.solver import NonlinearSolver
 from treeopt.solve.options import Auto
 from treeopt.solve.outliers import WithoutOutliers, check_accuracy, has_outliers
 from treeopt.solve.robust import RobustSolver
@@ -65,13 +66,13 @@ class PreparedTask:
 
     @cached_property
     def engine(self) -> PreparedSolver:
-        """Maximises the objective's gain on variants of `problem`."""
+        """Maximises row 0 of variants of `problem`."""
         return self._prepare(self.problem)
 
     @cached_property
     def is_plain(self) -> bool:
-        """Without tolerances, far bounds or outliers, so that `problem` alone tells the answer."""
-        if self.task.adversaries is not None:
+        """Linear, and without tolerances, far bounds or outliers: `problem` tells the answer."""
+        if self.task.adversaries is not None or self.problem.rows.operations:
             return False
         return not (
             len(far_cells(self.problem, self.task.units.sizes)) or has_outliers(self.problem)
@@ -138,7 +139,7 @@ class PreparedTask:
             outcome = outcome.followed_by(
                 self._prepare(corrections.problem).solve(run, starts=starts)
             )
-        broken = task.requirements[checked.is_met.argmin()].constraint
+        broken = task.subject(int(checked.is_met.argmin()))
         raise SolverError(
             f"No input was found that meets {broken} by the model's own arithmetic, though many "
             "come within its rounding. Allow a window around the target."
@@ -176,17 +177,17 @@ class PreparedTask:
         """What `engine` makes of an answer's point."""
         cell = self._at_worst(point, self.task.objective.signed).cell
         points = Points(cell[None], self.task.units.to_solver(point.x)[None])
-        row = evaluate(self.problem, points)[:, 0]
-        return float(self.task.objective.from_row(self.problem, points, row)[0])
+        return float(evaluate(self.problem, points)[0, 0])
 
     def __getstate__(self) -> dict[str, Any]:
         return {"task": self.task, "solver": self.solver}
 
     def _prepare(self, problem: Problem) -> PreparedSolver:
         task = self.task
-        solver = task.objective.solver(task.layout.cancelling(WithoutOutliers(self.solver)))
+        linear = task.layout.cancelling(WithoutOutliers(self.solver))
+        solver = task.objective.solver(NonlinearSolver(linear))
         if task.adversaries is not None:
-            solver = RobustSolver(solver, task.objective, task.adversaries)
+            solver = RobustSolver(solver, task.adversaries, task.units)
         return ScaleByScale(solver, task.units.sizes, task.close_ends).prepare(problem)
 
     def _holding(self, allowed: np.ndarray | None, held: Held | None) -> Variant:
@@ -241,5 +242,5 @@ class PreparedTask:
         task = self.task
         problem = task.problem and variant.applied_to(task.problem)
         assert problem is not None
-        rows = best_rows(task.layout.space, problem, run.clock, task.objective)
+        rows = best_rows(task.layout.space, problem, run.clock)
         return rows._replace(x=task.units.to_solver(rows.x))

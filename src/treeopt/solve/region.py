@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treeopt.compiler.domain import decoded
-from treeopt.compiler.formulas import Evaluator, Resolver
+from treeopt.compiler.formulas import Evaluator
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.space import Space
 from treeopt.core.arguments import as_count, as_names
 from treeopt.errors import InputError
@@ -88,8 +89,7 @@ class Region:
         """The value of any model or expression at `x`."""
         resolver = Resolver(self._background.model_space)
         formula = resolver.formula(as_expression(expression))
-        pinned = [value for _, value in resolver.pins]
-        return float(Evaluator(np.r_[self._x[: len(self._is_free)], pinned]).value(formula))
+        return float(Evaluator(resolver.completed(self._x[: len(self._is_free)])).value(formula))
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per feature, with the columns x, low, high, values, missing and free."""

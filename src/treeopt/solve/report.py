@@ -50,6 +50,7 @@ def summarise(result: "Result", standing: Standing, ends: np.ndarray) -> Summary
         notes += _on_tolerances(background)
     else:
         notes += [_ON_FEASIBILITY] * background.is_constrained + _on_errors(result, standing, ends)
+    notes += on_relations(background)
     notes += cautions(background, x, standing.predictions)
     return Summary(_headline(result, background), tables, notes)
 
@@ -130,6 +131,15 @@ def _constraints(standing: Standing) -> tuple[Table, list[str]]:
     if not rest and not all(row.binding for _, row in given):
         notes.append("Unmarked constraints may bind too: explain() proves what each one costs.")
     return table if given else [], notes
+
+
+def on_relations(background: Background) -> list[str]:
+    relations = background.space.relations
+    notes = [f"Derived: {_shortened(str(own), 2 * _WIDEST)}." for own in relations[:_MOST_NAMES]]
+    if more := len(relations) - len(notes):
+        notes.append(f"... and {more:,} more relations.")
+    is_found = any(own.is_found for own in relations)
+    return notes + ["Pass derived={} to treat all features as independent."] * is_found
 
 
 def _on_tolerances(background: Background) -> list[str]:
@@ -246,9 +256,9 @@ def short_text(value: Any) -> str:
     return _shortened(_text(value))
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, widest: int = _WIDEST) -> str:
     text = text if text.isprintable() else repr(text)
-    return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+    return text if len(text) <= widest else text[: widest - 3] + "..."
 
 
 def _width(text: str) -> int:

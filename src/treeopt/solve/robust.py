@@ -11,11 +11,12 @@ Under constraints, such inputs tend to be unsafe until the very end. So a search
 time *dives* for a safe one, by tightening the constraints.
 """
 
+import functools
 import heapq
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,11 +27,13 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.problem.edit import concatenated, splits_from_runs
 from treeopt.problem.forest import evaluate
+from treeopt.problem.graph import appended, extracted, scaled, with_minimum
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
 from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
-from treeopt.problem.structure import Forest, Points, Problem, Splits
-from treeopt.solve.adversary import Adversaries, Adversary
-from treeopt.solve.objectives import Objective
+from treeopt.problem.structure import Forest, Points, Problem, Rows, Splits
+from treeopt.solve.adversary import Policy
+from treeopt.solve.units import InputUnits
+from treeopt.solve.worst_case import Adversaries
 
 _GRACE_SECONDS = 0.5  # past the time limit, to find the worst case of the last input
 _PATIENCE = 0.2  # the share of a time limit after which any safe input is wanted
@@ -44,9 +47,9 @@ _Cases = dict[int, np.ndarray]  # by row, an input's cells with bad deviations f
 class RobustSolver:
     """Maximises an objective's worst case, while each constraint holds in its own worst case."""
 
-    solver: Solver  # of the objective
-    objective: Objective
+    solver: Solver
     adversaries: Adversaries
+    units: InputUnits
 
     @property
     def name(self) -> str:
@@ -61,38 +64,36 @@ class RobustSolver:
 
 class _Anchor(NamedTuple):
     cell: np.ndarray | None  # None for the first policies, which are exact nowhere
-    policies: dict[int, np.ndarray]  # by row
+    policies: dict[int, Policy]  # by row
 
 
 class _Node(NamedTuple):
     priority: float  # minus the bound
     order: int
     problem: Problem  # its forest is the whole one, whatever cells are allowed
-    adversaries: dict[int, Adversary]  # of the rows that have trees
+    adversaries: dict[int, Any]  # of the rows that have trees
     anchor: _Anchor
+    # With operations, the worst case can differ within one cell, so several policies may apply.
+    more: tuple[tuple[int, Policy], ...] = ()
 
 
 class _RobustSearch:
     def __init__(self, robust: RobustSolver, problem: Problem, run: Run) -> None:
-        self._solver, self._objective, self._run = robust.solver, robust.objective, run
-        self._layout = robust.adversaries.layout
+        self._solver, self._run = robust.solver, run
+        self._layout, self._units = robust.adversaries.layout, robust.units
+        self._followers = robust.adversaries.followers
         self._best = Outcome(Status.INFEASIBLE, None, -math.inf, run.cutoff)
         self._effort = self._best  # only its counts of nodes and constraints matter
         self._closed_bound = run.cutoff  # of the nodes that were closed within the gap
         self._taken_bound = -math.inf  # of the node that is being expanded
         self._order, self._open = itertools.count(), list[_Node]()
         problem = problem._replace(allowed=problem.allowed & ~_dominated(self._layout, problem))
-        for part, score in robust.objective.by_direction(problem):
-            rows = part.rows
-            found = [
-                robust.adversaries.of(weights, [term for term in rows.softmax if term.row == row])
-                for row, weights in enumerate(rows.weights)
-            ]
-            found[0] = found[0] if score is None else robust.adversaries.of_score(score)
-            adversaries = {row: own for row, own in enumerate(found) if own is not None}
-            anchor = _Anchor(None, dict.fromkeys(adversaries, self._layout.deviations[0]))
-            self._push(math.inf, part, adversaries, anchor)
-        self._roots = list(self._open)
+        rows = np.flatnonzero(~problem.rows.is_operand).tolist()
+        found = {row: robust.adversaries.of_row(problem, row) for row in rows}
+        adversaries = {row: own for row, own in found.items() if own is not None}
+        anchor = _Anchor(None, dict.fromkeys(adversaries, Policy(self._layout.deviations[0])))
+        self._root = _Node(-math.inf, 0, problem, adversaries, anchor)
+        self._push(math.inf, self._root)
         # None once no dive lies ahead. Until then a node's solve stops with it, and is done again.
         patience = _PATIENCE * run.clock.remaining
         self._until_dive = Clock(patience) if math.isfinite(patience) else None
@@ -106,8 +107,7 @@ class _RobustSearch:
                     status = run.stop_reason(self._best.value, self._bound)
                     if status is None and self._until_dive and self._until_dive.expired:
                         self._until_dive = None
-                        for root in self._roots:
-                            self._dive(root)
+                        self._dive(self._root)
                         continue
                 status = status or self._expand(heapq.heappop(self._open))
         except KeyboardInterrupt:
@@ -126,10 +126,8 @@ class _RobustSearch:
         waiting = -self._open[0].priority if self._open else -math.inf
         return max(waiting, self._taken_bound, self._closed_bound, self._to_beat)
 
-    def _push(
-        self, bound: float, problem: Problem, adversaries: dict[int, Adversary], anchor: _Anchor
-    ) -> None:
-        heapq.heappush(self._open, _Node(-bound, -next(self._order), problem, adversaries, anchor))
+    def _push(self, bound: float, node: _Node) -> None:
+        heapq.heappush(self._open, node._replace(priority=-bound, order=-next(self._order)))
 
     def _expand(self, node: _Node) -> Status | None:
         """Solve a node, and queue its children if it has any. A status ends the search."""
@@ -139,6 +137,7 @@ class _RobustSearch:
         self._taken_bound = bound = min(found.bound, -node.priority)
         status, misled = None if found.status.is_conclusive else found.status, None
         if found.point is not None:
+            node = self._at(node, found.point)
             if (tried := self._try_input(node, found)) is None:
                 return status or Status.TIME_LIMIT
             worst, misled = tried
@@ -147,7 +146,7 @@ class _RobustSearch:
         if found.status == Status.GAP_LIMIT and misled is None:
             self._closed_bound = max(self._closed_bound, bound)
         if status == Status.TIME_LIMIT and until_dive and not self._run.clock.expired:
-            self._push(bound, node.problem, node.adversaries, node.anchor)
+            self._push(bound, node)
             status = None
         if status is None:
             self._taken_bound = -math.inf
@@ -168,7 +167,9 @@ class _RobustSearch:
             if found.point is None and margin.any():
                 margin /= 2
                 continue
-            if found.point is None or (tried := self._try_input(node, found)) is None:
+            if found.point is None:
+                return
+            if (tried := self._try_input(node := self._at(node, found.point), found)) is None:
                 return
             (cell, x), (worst, row) = found.point, tried
             if not row:
@@ -179,8 +180,18 @@ class _RobustSearch:
     def _solve_under_policies(self, node: _Node, clock: Clock) -> Outcome:
         run = replace(self._run, clock=clock, cutoff=self._to_beat, progress=Progress(False))
         found = self._solver.prepare(self._under_policies(node)).solve(run)
+        if found.point is not None:
+            found = found._replace(
+                point=Points(*(own[: len(self._units.unit)] for own in found.point))
+            )
         self._effort = self._effort.followed_by(found._replace(nodes=max(found.nodes, 1)))
         return found
+
+    def _at(self, node: _Node, point: Points) -> _Node:
+        both = point.x, self._units.to_user(point).x
+        return node._replace(
+            adversaries={row: own.at(*both) for row, own in node.adversaries.items()}
+        )
 
     def _try_input(self, node: _Node, found: Outcome) -> tuple[_Cases, int | None] | None:
         """Keep an input if it is safe and the best so far.
@@ -188,9 +199,9 @@ class _RobustSearch:
         Returns its bad cases and a row whose policy misled, or None if the time ran out.
         """
         assert found.point is not None
-        cell, policies = found.point.cell, node.anchor.policies
+        cell = found.point.cell
         worst = {
-            row: adversary.local_worst(adversary.deviated(policies[row], cell))
+            row: adversary.local_worst(_seeming_case(node, row, cell))
             for row, adversary in node.adversaries.items()
         }
         gain, misled = self._judge(node, found, worst)
@@ -220,14 +231,14 @@ class _RobustSearch:
         cell, x = found.point
         gain, misled = found.value, None
         for row, adversary in node.adversaries.items():
-            cases = np.stack((adversary.deviated(node.anchor.policies[row], cell), worst[row]))
+            cases = np.stack((_seeming_case(node, row, cell), worst[row]))
             seeming, true = adversary.levels(cases)
             if true >= seeming - SUM_ROUNDING * abs(seeming):
                 continue
             points = Points(cases[1:], x[None])
             value = evaluate(node.problem, points)[:, row]
             if row == 0:
-                gain = float(self._objective.from_row(node.problem, points, value)[0])
+                gain = float(value[0])
                 misled = 0 if gain < found.value else None
             elif value[0] < 0:
                 return -math.inf, row
@@ -238,10 +249,12 @@ class _RobustSearch:
         problem, old, adversary = node.problem, node.anchor, node.adversaries[row]
         assert new.cell is not None
         if old.cell is None:
-            return self._push(bound, problem, node.adversaries, new)
+            return self._push(bound, node._replace(anchor=new))
         is_candidate = (old.cell != new.cell) & self._layout.is_read
-        is_candidate[self._layout.tolerances.copies] = False
+        is_candidate[[*self._layout.tolerances.copies, *self._layout.derived]] = False
         features = np.flatnonzero(is_candidate)
+        if not len(features):
+            return self._push(bound, node._replace(more=(*node.more, (row, new.policies[row]))))
         # Each anchor with one feature taken from the other, and then each as it is.
         swapped = np.tile(np.stack((old.cell, new.cell))[:, None], (1, len(features) + 1, 1))
         swapped[:, np.arange(len(features)), features] = new.cell[features], old.cell[features]
@@ -258,43 +271,59 @@ class _RobustSearch:
         for anchor, ruled_out in ((lower, slice(edge, end)), (upper, slice(first, edge))):
             allowed = problem.allowed.copy()
             allowed[ruled_out] = False
-            self._push(bound, problem._replace(allowed=allowed), node.adversaries, anchor)
+            self._push(
+                bound, node._replace(problem=problem._replace(allowed=allowed), anchor=anchor)
+            )
 
     def _under_policies(self, node: _Node) -> Problem:
         """The ordinary problem of a node, in which each row has its own copy of its trees."""
         problem, rows, tolerances = node.problem, node.problem.rows, self._layout.tolerances
         allowed = problem.allowed & ~np.isin(self._layout.cell_feature, tolerances.copies)
         allowed[problem.cells.start[tolerances.copies]] = True  # No tree splits on a copy now.
-        n_scores, count = len(problem.forest.base), len(node.adversaries)
-        if not count:
+        cases = [*node.anchor.policies.items(), *node.more]
+        if not cases:
             return problem._replace(allowed=allowed, forest=_no_trees(problem.forest))
-        splits = _joined([self._splits_under(node.anchor.policies[r]) for r in node.adversaries])
-        forests, weights = [], np.zeros((len(rows.weights), count, n_scores))
-        softmax = []
-        for position, (row, adversary) in enumerate(node.adversaries.items()):
-            forest, weights[row, position] = problem.forest, rows.weights[row]
-            trees = np.flatnonzero(adversary.scores[forest.score])
+        problem, parts, ties = problem._replace(allowed=allowed), [], []
+        for _, policy in cases:
+            parts.append(self._splits_under(policy.cell))
+            if self._followers.any:
+                problem, own, first = self._followers.under(problem, policy, self._units)
+                parts[-1] = self._with_followers(parts[-1], problem, first)
+                ties.append(own)
+        splits, rows, allowed = _joined(parts), problem.rows, problem.allowed
+        for own in ties:
+            more = ((0, 0), (0, len(allowed) - own.slope.shape[1]))
+            rows = appended(
+                rows, own._replace(slope=np.pad(own.slope, more), offset=np.pad(own.offset, more))
+            )
+        forests, forest = [], problem.forest
+        for position, (row, _) in enumerate(cases):
+            trees = np.flatnonzero(node.adversaries[row].scores[forest.score])
             split = np.where(
                 forest.split < 0, -1, forest.split + position * len(problem.splits.feature)
             )
             nodes = Nodes(forest.root[trees], DEPTH_FIRST, forest.right, split)
             reached = reach(nodes, problem.cells, splits, allowed)
             forests.append(gather(reached, split, forest.value, forest.score[trees], forest.base))
-            softmax += [
-                term._replace(classes=term.classes + position * n_scores)
-                for term in rows.softmax
-                if term.row == row
-            ]
-        rows = rows._replace(weights=weights.reshape(len(weights), -1), softmax=tuple(softmax))
+        rows = _rows_by_case(rows, [row for row, _ in cases])
         return Problem(problem.cells, allowed, splits, concatenated(forests), rows)
+
+    def _with_followers(self, splits: Splits, problem: Problem, first: int) -> Splits:
+        """The splits, with those of derived copies moved to the features from `first` on."""
+        moved = np.arange(len(self._layout.cells.integer))
+        moved[self._followers.copies] = first + np.arange(len(self._followers.copies))
+        feature, start = moved[splits.feature].astype(np.int32), problem.cells.start
+        shift = (start[feature] - start[splits.feature]).repeat(np.diff(splits.start))
+        return Splits(feature, splits.start, splits.first + shift, splits.end + shift)
 
     def _splits_under(self, policy: np.ndarray) -> Splits:
         """The splits of copies, as splits of the chosen inputs whose deviations they send left."""
         layout, splits, tolerances = self._layout, self._layout.splits, self._layout.tolerances
         chosen = np.arange(len(layout.cells.integer), dtype=np.int32)
-        chosen[tolerances.copies] = tolerances.feature
+        own = ~tolerances.is_derived
+        chosen[tolerances.copies[own]] = tolerances.feature[own]
         # A policy never falls along a feature, so these cells are sorted by their deviations.
-        cells = np.flatnonzero(np.isin(layout.cell_feature, tolerances.feature))
+        cells = np.flatnonzero(np.isin(layout.cell_feature, tolerances.feature[own]))
         cells = cells[policy[cells].argsort(kind="stable")]
         split = np.arange(len(splits.feature)).repeat(np.diff(splits.start))
         is_moved = (chosen[splits.feature] != splits.feature)[split]
@@ -302,6 +331,38 @@ class _RobustSearch:
         first = np.where(is_moved, cells[begin.clip(max=len(cells) - 1)], splits.first)
         end = np.where(is_moved, first + stop - begin, splits.end)
         return splits_from_runs(chosen[splits.feature], split, first, end)
+
+
+def _rows_by_case(rows: Rows, cases: list[int]) -> Rows:
+    """The rows, of which each case names one that reads that case's own copy of the scores."""
+    count = rows.weights.shape[1]
+
+    def reading(own: Rows, position: int) -> Rows:
+        weights = np.zeros((len(own.weights), len(cases), count))
+        weights[:, position] = own.weights
+        softmax = (t._replace(classes=t.classes + position * count) for t in own.softmax)
+        return own._replace(
+            weights=weights.reshape(len(weights), len(cases) * count), softmax=tuple(softmax)
+        )
+
+    objectives, constraints = list[Rows](), list[Rows]()
+    for position, row in enumerate(cases):
+        (constraints if row else objectives).append(reading(extracted(rows, [row]), position))
+    plain = [row for row in np.flatnonzero(~rows.is_operand).tolist() if row not in cases]
+    whole = objectives[0] if len(objectives) == 1 else reading(extracted(rows, [0]), 0)
+    if len(objectives) > 1:
+        whole = scaled(extracted(whole._replace(softmax=(), operations=()), [0]), [0], 0.0)
+        firsts = np.cumsum([1, *(len(own.constant) for own in objectives[:-1])]).tolist()
+        whole = with_minimum(functools.reduce(appended, objectives, whole), 0, firsts)
+    rest = reading(extracted(rows, [row for row in plain if row]), 0)
+    return functools.reduce(appended, [*constraints, rest], whole)
+
+
+def _seeming_case(node: _Node, row: int, cell: np.ndarray) -> np.ndarray:
+    """An input's cells with the deviations of the policy under which a row is lowest."""
+    adversary, more = node.adversaries[row], [policy for own, policy in node.more if own == row]
+    cases = [adversary.deviated(policy, cell) for policy in (node.anchor.policies[row], *more)]
+    return cases[int(adversary.levels(np.stack(cases)).argmin()) if more else 0]
 
 
 def _anchor_at(node: _Node, cell: np.ndarray, worst: _Cases) -> _Anchor:
@@ -314,6 +375,7 @@ def _dominated(layout: Layout, problem: Problem) -> np.ndarray:
     # A plain feature matters only through its copy: no term and no tree reads the chosen value.
     is_plain = np.zeros(len(problem.cells.integer), bool)
     is_plain[layout.tolerances.feature] = True
+    is_plain[[*layout.derived, *layout.derived_parts]] = False
     is_plain[problem.splits.feature[split[split >= 0]]] = False
     is_plain[layout.cell_feature[rows.slope.any(axis=0) | rows.offset.any(axis=0)]] = False
     cell = np.flatnonzero(problem.allowed & is_plain[layout.cell_feature])

@@ -7,14 +7,13 @@ from treeopt.core.clock import Clock
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import evaluate
 from treeopt.problem.structure import Points, Problem
-from treeopt.solve.objectives import Objective
 
 _KEPT = 8
 _BATCH = 1 << 19  # rows times features or trees, between two looks at the clock
 _LEAST_SECONDS = 0.5
 
 
-def best_rows(space: Space, problem: Problem, clock: Clock, objective: Objective) -> Points:
+def best_rows(space: Space, problem: Problem, clock: Clock) -> Points:
     """The best few rows that are feasible once they are given the problem's fixed values.
 
     The rows get up to half of the time that is left.
@@ -39,8 +38,8 @@ def best_rows(space: Space, problem: Problem, clock: Clock, objective: Objective
         is_allowed = ((cell >= 0) & allowed[cell]).all(axis=1)
         points = Points(cell[is_allowed], x[is_allowed])
         rows = evaluate(narrow, points)
-        value = objective.from_row(narrow, points, rows[:, 0])
-        values = np.r_[values, np.where((rows[:, 1:] >= 0).all(axis=1), value, -np.inf)]
+        is_feasible = ((rows >= 0) | problem.rows.is_operand)[:, 1:].all(axis=1)
+        values = np.r_[values, np.where(is_feasible, rows[:, 0], -np.inf)]
         top = np.argsort(-values, kind="stable")[:_KEPT]
         top = top[values[top] > -np.inf]
         best = Points(*(np.r_[old, new][top] for old, new in zip(best, points, strict=True)))

@@ -6,13 +6,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from treeopt.compiler.domain import Limits
-from treeopt.compiler.formulas import Evaluator, Requirement, Resolver
+from treeopt.compiler.formulas import Evaluator, Requirement
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.models import read_space
 from treeopt.compiler.named_labels import HeldTable
 from treeopt.compiler.presolve import apply_as_bounds
+from treeopt.compiler.relations import read_declared
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.rows import RowLimit, build_rows, row_limit
 from treeopt.compiler.space import Space
+from treeopt.compiler.ties import Tie, with_ties
 from treeopt.compiler.tolerance import Tolerances, read_tolerance
 from treeopt.compiler.values import Values
 from treeopt.core.arguments import as_mapping, as_names
@@ -20,10 +23,10 @@ from treeopt.expressions.algebra import Comparison, Constraint, Expression
 from treeopt.expressions.functions import as_constraints, as_expression
 from treeopt.problem.bounds import close_ends
 from treeopt.problem.structure import Points, Problem
-from treeopt.solve.adversary import Adversaries, WorstCase
 from treeopt.solve.objectives import Objective, as_objective
 from treeopt.solve.options import read_sense, read_steps, sense_sign
 from treeopt.solve.units import InputUnits
+from treeopt.solve.worst_case import Adversaries, WorstCase
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +40,11 @@ class Task:
     objective: Objective
     constraints: tuple[Constraint, ...]
     requirements: tuple[Requirement, ...]  # one for each of the task's rows after row 0
-    row_limits: tuple[RowLimit, ...]  # likewise
+    row_limits: tuple[RowLimit, ...]  # likewise, and then one for each of the `choices`
     problem: Problem | None  # None if the constraints on single features leave no input
     adversaries: Adversaries | None  # None without tolerances
+    choices: tuple[Requirement, ...] = ()  # among the requirements' options; their rows come next
+    ties: tuple[Tie, ...] = ()  # of the derived features
 
     @classmethod
     def state(
@@ -78,12 +83,17 @@ class Task:
         for requirement in movable:
             requirements.append(requirement)
             limits.append(row_limit(layout, requirement)._replace(is_idle=False))
-        rows = build_rows(layout, objective.row, requirements, limits)
+        choices = [own for requirement in requirements for own in requirement.choices()]
+        limits += [row_limit(layout, own, is_choice=True) for own in choices]
+        rows = build_rows(layout, objective.row, requirements + choices, limits)
         whole = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
         formulas = [objective.formula, *(r.formula for r in requirements)]
         problem = apply_as_bounds(layout, whole, bounds, formulas)
+        ties: tuple[Tie, ...] = ()
+        if problem is not None and (layout.derived or layout.relations):
+            problem, ties = with_ties(layout, problem)
         adversaries = Adversaries(layout) if len(layout.tolerances.feature) else None
-        rest = (*requirements,), (*limits,), problem, adversaries
+        rest = (*requirements,), (*limits,), problem, adversaries, (*choices,), ties
         return cls(layout, objective, constraints, *rest)
 
     def with_limits(self, numbers: Mapping[Any, float]) -> "Task":
@@ -100,7 +110,16 @@ class Task:
                 constant[row + 1] = limits[row].constant
         problem = self.problem._replace(rows=self.problem.rows._replace(constant=constant))
         changed = tuple(constraints), tuple(requirements), tuple(limits), problem
-        return Task(self.layout, self.objective, *changed, self.adversaries)
+        return Task(
+            self.layout, self.objective, *changed, self.adversaries, self.choices, self.ties
+        )
+
+    def subject(self, check: int) -> str:
+        """What one of an answer's checks is about: a requirement's constraint, or else a tie."""
+        required = (*self.requirements, *self.choices)
+        if check < len(required):
+            return str(required[check].constraint)
+        return f"the formula of {self.layout.name_of(self.ties[check - len(required)].feature)!r}"
 
     def evaluator(self, points: Points) -> Evaluator:
         """The formulas at several points; under tolerances, at one point and at their worst."""
@@ -115,8 +134,7 @@ class Task:
 
     def close_ends(self, problem: Problem) -> Problem:
         """A problem in the solver's units, with a finite end to every sloped cell."""
-        names, is_factor = self.layout.space.names, not self.objective.rises_with_row
-        return close_ends(problem, self.units.sizes, names, is_factor)
+        return close_ends(problem, self.units.sizes, self.layout.space.names)
 
     def solver_problem(self) -> Problem:
         """The problem as a solver needs it."""
@@ -159,6 +177,7 @@ def read_statement(
     allow_missing: Any = (),
     output: Hashable | None = None,
     constraints: Any = (),
+    derived: Any = "auto",
     also: Sequence[Expression] = (),
     held: HeldTable | None = None,
 ) -> Statement:
@@ -172,7 +191,8 @@ def read_statement(
     limits = Limits(bounds, fixed, as_names(integer), as_names(allow_missing), *read_steps(step))
     if hasattr(tolerance, "items"):
         limits = limits._replace(tolerance=as_mapping(tolerance, "tolerance"))
-    space = read_space([expression, *also], constraints, data, limits, held)
-    keys = [*fixed, *(() if held is None else held[1] or space.names)]
+    space = read_space([expression, *also], constraints, data, limits, held, read_declared(derived))
+    limits = limits._replace(held=() if held is None else tuple(held[1] or space.names))
+    keys = [*fixed, *limits.held]
     tolerances = read_tolerance(space, tolerance, {*map(space.find, keys)} - {None})
     return Statement(space, limits, expression, sense, constraints, also, (), tolerances)

@@ -40,7 +40,6 @@ class _Inputs(NamedTuple):
     low: np.ndarray  # (features,) the ends of the box's stretch that held x at first
     high: np.ndarray  # (features,)
     slack: np.ndarray  # (rows,)
-    direction: np.ndarray  # the sign with which row 0 counts
 
 
 def tidy(
@@ -52,12 +51,11 @@ def tidy(
     start: Points,
     preferred: Points,
     slack: np.ndarray,
-    direction: np.ndarray,
 ) -> Points:
     """Move the `chosen` features of several points, while no row loses more than its slack."""
     terms = _Terms(box.cells, rows.slope, rows.offset, *kinds.steps, kinds.float32, chosen)
     cell, x = start.cell.astype(np.int32), start.x.copy()
-    _tidy_all(terms, _Inputs(cell, x, *preferred, *box.ends(cell), slack.copy(), direction))
+    _tidy_all(terms, _Inputs(cell, x, *preferred, *box.ends(cell), slack.copy()))
     return Points(cell, kinds.stored(slice(None), x))
 
 
@@ -136,7 +134,7 @@ def _shift_a_partner(
             continue
         least, most = terms.cells.low[cell] - x, terms.cells.high[cell] - x
         for row in range(len(after)):
-            slope = terms.slope[row, cell] * (inputs.direction[point] if row == 0 else 1.0)
+            slope = terms.slope[row, cell]
             if slope > 0 and -after[row] / slope > least:
                 least = -after[row] / slope
             elif slope < 0 and -after[row] / slope < most:
@@ -162,8 +160,7 @@ def _change(
     old_cell, old_x = inputs.cell[point, feature], inputs.x[point, feature]
     slope, old_slope = terms.slope[row, cell], terms.slope[row, old_cell]
     change = terms.offset[row, cell] - terms.offset[row, old_cell]
-    change += (slope * x if slope else 0.0) - (old_slope * old_x if old_slope else 0.0)
-    return change * inputs.direction[point] if row == 0 else change
+    return change + ((slope * x if slope else 0.0) - (old_slope * old_x if old_slope else 0.0))
 
 
 @subkernel

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from treeopt.compiler.formulas import Membership, ModelOutput, Requirement, Resolver
+from treeopt.compiler.formulas import Membership, ModelOutput, Requirement
+from treeopt.compiler.resolver import Resolver
 from treeopt.explore.counterfactuals.moves import Moves
 from treeopt.explore.counterfactuals.nearest import Nearest
 from treeopt.explore.counterfactuals.question import ANY_CLASS, Question

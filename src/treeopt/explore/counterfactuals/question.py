@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.distance import DistanceTerm, distance_term
+from treeopt.compiler.distance import DistanceTerm, read_distance
 from treeopt.compiler.domain import Limits, build_domain
-from treeopt.compiler.formulas import Formula, Resolver
+from treeopt.compiler.formulas import Formula
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import read_tolerance
 from treeopt.core.arguments import as_names
@@ -208,7 +209,8 @@ class Question:
         features = self.space.features
         row = {feature.name: (feature.categories or (1.0,))[0] for feature in features}
         (deviation,) = distance(row, self.wishes.weights).terms
-        term = distance_term(self.space, deviation)  # type: ignore[arg-type]
+        term = read_distance(self.space, deviation)  # type: ignore[arg-type]
+        assert isinstance(term, DistanceTerm)
         term.slope[~self.is_given] = term.step[~self.is_given] = 0.0
         return term
 

@@ -17,6 +17,7 @@ from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.explore.verification.result import Witness
 from treeopt.expressions.functions import prediction
+from treeopt.problem.graph import scaled
 from treeopt.solve.answers import Answer
 from treeopt.solve.change import CURVES, Change
 from treeopt.solve.objectives import Objective, as_objective
@@ -94,7 +95,7 @@ class Pair:
             rises = units[high.softmax.classes] - units[low.softmax.classes]
             leads = list(rises[chosen] - np.delete(rises, chosen, axis=0))
         for weights in leads:
-            rows = task.problem.rows.with_objective_times(0.0)
+            rows = scaled(task.problem.rows, [0], 0.0)
             rows.weights[0] = weights
             yield replace(task, problem=task.problem._replace(rows=rows))
 

@@ -11,7 +11,8 @@ import numpy as np
 from treeopt.adapters import Fitted
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import build_domain
-from treeopt.compiler.formulas import Membership, Requirement, Resolver
+from treeopt.compiler.formulas import Membership, Requirement
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.core.tolerances import SUM_ROUNDING

@@ -1,0 +1,145 @@
+"""Taking formulas apart into linear rows, and the operations that join those."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from treeopt.compiler import curves
+from treeopt.compiler.distance import Distance, DistanceTerm, SquareGap
+from treeopt.compiler.formulas import (
+    Compound,
+    Formula,
+    ModelOutput,
+    Part,
+    applied,
+    compound,
+    greatest,
+    least,
+    summed,
+)
+from treeopt.problem.operations import MAXIMUM, PRODUCT, Operation
+
+
+class Lowering:
+    """Gathers the linear part of each row, and the operations. Equal operands share a row.
+
+    Attributes
+    ----------
+    linear : list of Formula
+        By row: the rows that were asked for, and after them the operands.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.linear = [Formula({}) for _ in range(count)]
+        self._rows: dict[object, int] = {}
+        self._operations: dict[object, Operation] = {}
+        self._lowered: dict[Part, Formula] = {}
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return tuple(self._operations.values())
+
+    def write(self, row: int, formula: Formula) -> None:
+        parts = [self._lower(part).times(c) for part, c in formula.parts.items()]
+        formula = _factored(summed([Formula({}, formula.constant), *parts]))
+        linear: dict[Part, float]
+        linear = {part: c for part, c in formula.parts.items() if not isinstance(part, Compound)}
+        self.linear[row] = Formula(linear, formula.constant)
+        for part, coefficient in formula.parts.items():
+            if isinstance(part, Compound):
+                if part not in self._operations:
+                    operands = tuple(map(self._operand, part.formulas))
+                    text = str(part.text or "")
+                    self._operations[part] = Operation(part.kind, operands, (), part.curve, text)
+                own = self._operations[part]
+                self._operations[part] = own._replace(uses=(*own.uses, (row, coefficient)))
+
+    def write_choice(self, row: int, options: Sequence[Sequence[int]]) -> None:
+        """Make a row at least 0 exactly if all the rows of some option are."""
+        operands = []
+        for option in options:
+            operands.append(option[0] if len(option) == 1 else self._new_row())
+            if len(option) > 1:  # A minimum is minus the maximum of the negated rows.
+                negated = tuple(self._new_row() for _ in option)
+                for own, other in zip(option, negated, strict=True):
+                    self._operations[object()] = Operation(MAXIMUM, (own,), ((other, -1.0),))
+                self._operations[object()] = Operation(MAXIMUM, negated, ((operands[-1], -1.0),))
+        self._operations[object()] = Operation(MAXIMUM, tuple(operands), ((row, 1.0),))
+
+    def _new_row(self) -> int:
+        self.linear.append(Formula({}))
+        return len(self.linear) - 1
+
+    def _operand(self, formula: Formula) -> int:
+        if (key := formula.key) not in self._rows:
+            self._rows[key] = self._new_row()
+            self.write(self._rows[key], formula)
+        return self._rows[key]
+
+    def _lower(self, part: Part) -> Formula:
+        """A part as linear parts and compounds."""
+        if isinstance(part, Distance):
+            if part not in self._lowered:
+                self._lowered[part] = _distance(part)
+            return self._lowered[part]
+        return _linked(part) if isinstance(part, ModelOutput) else Formula({part: 1.0})
+
+
+def _linked(output: ModelOutput) -> Formula:
+    """A prediction as its link's curve of a score."""
+    definition = output.definition
+    if definition.softmax is None:
+        link = definition.link
+        score = Formula({output if link is None else output.score: 1.0})
+        return score if link is None else applied(curves.of_link(link), score)
+    # The other classes together have the score log(sum(exp(score))), which grows one at a time.
+    count = len(output.source.fitted.ensemble.outputs)
+    others = [ModelOutput(output.source, k, raw=True) for k in range(count) if k != output.index]
+    rest = Formula({others[0]: 1.0})
+    for other in others[1:]:
+        more = applied(curves.SOFTPLUS, summed([rest, Formula({other: -1.0})]))
+        rest = summed([Formula({other: 1.0}), more])
+    return applied(curves.SIGMOID, summed([Formula({output.score: 1.0}), rest.times(-1.0)]))
+
+
+def _distance(distance: Distance) -> Formula:
+    rows = distance.rows
+    if distance.norm == 1:
+        return least([Formula({row: 1.0}) for row in rows])
+    places = range(len(rows[0].features))
+    if distance.norm > 2:
+        return least([greatest([Formula({row.only([i]): 1.0}) for i in places]) for row in rows])
+    # The squared distances to two rows differ by something linear, unless just one lacks a value.
+    groups: dict[bytes, list[DistanceTerm]] = {}
+    for row in rows:
+        groups.setdefault(np.isnan(row.origin).tobytes(), []).append(row)
+    sums = []
+    for anchor, *others in groups.values():
+        squares = [applied(curves.power(2.0), Formula({anchor.only([i]): 1.0})) for i in places]
+        gaps = [Formula({}), *(Formula({SquareGap(row, anchor): 1.0}) for row in others)]
+        sums.append(summed([*squares, least(gaps)]))
+    return applied(curves.LENGTH, least(sums))
+
+
+def _factored(formula: Formula) -> Formula:
+    """The formula with products that share a factor made one, and that factor's own part in it.
+
+    Then what is known of the whole, such as that it must beat some value, bears on each factor.
+    """
+    products = [p for p in formula.parts if isinstance(p, Compound) and p.kind == PRODUCT]
+    if not products:
+        return formula
+    parts = {part: c for part, c in formula.parts.items() if part not in products}
+    counts = Counter(own.key for product in products for own in product.formulas)
+    groups: dict[object, tuple[Formula, list[Formula]]] = {}
+    for product in products:
+        other, shared = sorted(product.formulas, key=lambda f: (counts[f.key], bool(f.outputs)))
+        groups.setdefault(shared.key, (shared, []))[1].append(other.times(formula.parts[product]))
+    joined = []
+    for shared, others in groups.values():
+        if len(shared.parts) == 1 and not shared.constant:
+            ((part, coefficient),) = shared.parts.items()
+            others.append(Formula({}, parts.pop(part, 0.0) / coefficient))
+        joined.append(compound(PRODUCT, summed(others), shared))
+    return summed([Formula(parts, formula.constant), *joined])

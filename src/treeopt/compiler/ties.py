@@ -1,0 +1,306 @@
+"""The rows that tie each derived feature to its parts.
+
+Trees see only a feature's cell. So a derived feature needs no value of its own in the problem:
+two rows keep its formula between the ends of its cell, and its value is computed afterwards.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.compiler.curves import INVERSES
+from treeopt.compiler.formulas import (
+    CellValues,
+    Compound,
+    Evaluator,
+    Formula,
+    Membership,
+    compound,
+    summed,
+)
+from treeopt.compiler.kinds import Kinds
+from treeopt.compiler.layout import Layout
+from treeopt.compiler.relations import dummy_counts
+from treeopt.compiler.rows import formula_rows
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
+from treeopt.errors import InputError
+from treeopt.problem.cells import finite_extent, has_slope, locate
+from treeopt.problem.edit import narrowed
+from treeopt.problem.graph import appended
+from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
+from treeopt.problem.ranges import HUGE, whole_ranges
+from treeopt.problem.structure import Points, Problem
+
+_KEPT_OFF = 10.0**-WRITTEN_DIGITS
+
+
+class Tie(NamedTuple):
+    feature: int
+    formula: Formula
+    rows: tuple[int, ...]  # in the problem
+    rounding: float  # by how much the computed value may miss the solver's cell
+
+
+def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[Tie, ...]]:
+    """The problem in which all relations hold; None if that leaves some feature no value."""
+    formulas, ties, count = dummy_counts(layout.relations), [], len(problem.rows.constant)
+    copies = set(layout.tolerances.copies.tolist())
+    for feature, formula in layout.derived.items():
+        if feature in copies:  # The adversary has that tie.
+            continue
+        is_smooth = moves_smoothly(layout, problem, formula)
+        narrower, own, rounding = tying(layout, problem, feature, formula, _KEPT_OFF * is_smooth)
+        if narrower is None:
+            return None, ()
+        first = count + len(formulas)
+        ties.append(Tie(feature, formula, tuple(range(first, first + len(own))), rounding))
+        problem, formulas = narrower, formulas + own
+    if not formulas:
+        return problem, tuple(ties)
+    rows = appended(problem.rows, formula_rows(layout, formulas))
+    return problem._replace(rows=rows), tuple(ties)
+
+
+def deviation_ties(layout: Layout, is_chosen: bool) -> Problem:
+    """The problem whose rows tie the deviations of derived features to those of their parts.
+
+    The worst case may come as near a threshold as rounding allows. The deviations of an input
+    that `is_chosen` keep further off, so that the two never disagree on a cell.
+    """
+    problem = Problem(
+        layout.cells,
+        layout.allowed,
+        layout.splits,
+        layout.forest,
+        formula_rows(layout, [Formula({})]),
+    )
+    tolerances, formulas = layout.tolerances, [Formula({})]
+    for index, copy in zip(tolerances.feature.tolist(), tolerances.copies.tolist(), strict=True):
+        if index in tolerances.derived:
+            is_smooth = moves_smoothly(layout, problem, layout.derived[index])
+            margin = _KEPT_OFF * is_smooth if is_chosen else SUM_ROUNDING
+            narrower, own, _ = tying(layout, problem, copy, layout.derived[copy], margin)
+            assert narrower is not None
+            problem, formulas = narrower, formulas + own
+    return problem._replace(rows=formula_rows(layout, formulas))
+
+
+def tying(
+    layout: Layout, problem: Problem, feature: int, formula: Formula, margin: float
+) -> tuple[Problem | None, list[Formula], float]:
+    """The problem without values that a derived feature cannot take; its ties; their rounding.
+
+    The feature keeps off its thresholds by the share `margin` of its range, unless that is 0.
+    """
+    least, most = _span(layout, problem, feature, formula)
+    share = FLOAT32_ROUNDING if layout.kinds.float32[feature] else 0.0
+    size = max(abs(least), abs(most))
+    rounding = (share + 10 * NONLINEAR_TIE) * size
+    ends = np.full((2, len(problem.cells.integer)), [[-np.inf], [np.inf]])
+    spare = (share + 16 * SUM_ROUNDING) * size
+    ends[:, feature] = least - spare, most + spare
+    every = np.arange(ends.shape[1])
+    if (narrower := narrowed(problem, *layout.kinds.snap(every, *ends))) is None:
+        return None, [], rounding
+    own = slice(*problem.cells.start[feature : feature + 2])
+    low, high = narrower.cells.low[own], narrower.cells.high[own]
+    is_open = narrower.allowed[own] & ~np.isnan(low)
+    if has_slope(problem)[feature] or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
+        limits: list[Any] = [Formula({feature: 1.0})] * 2
+    else:
+        margin = margin and _margin(layout, narrower, feature, formula, margin)
+        low, high = _moved_inwards(layout, feature, low, high, is_open, margin)
+        spare = 0.0 if margin else share * np.fmax(np.abs(low), np.abs(high))
+        limits = [np.where(is_open, low - spare, least), np.where(is_open, high + spare, most)]
+        limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
+    formulas = []
+    for sign, limit, end in zip((1.0, -1.0), limits, (least, most), strict=True):
+        if isinstance(limit, Formula) or (limit != end).any() or len(layout.tolerances.feature):
+            formulas.append(_beyond(layout, narrower, feature, formula, sign, limit))
+    return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
+
+
+def computed(formula: Formula, x: np.ndarray, kinds: Kinds) -> np.ndarray:
+    """A derived feature at inputs of shape (points, features), in the precision of its parts."""
+    dtype: Any = np.float32 if kinds.float32[list(formula.features)].all() else np.float64
+    total = np.zeros(len(x), dtype)
+    for part, coefficient in formula.parts.items():
+        if isinstance(part, Compound):
+            value = apply(part.kind, part.curve, [computed(own, x, kinds) for own in part.formulas])
+        else:
+            value = Evaluator(x).part(part)
+        # A third was written as a division, which rounds otherwise than a product does.
+        value, divisor = value.astype(dtype), 1 / coefficient
+        is_division = divisor.is_integer() and coefficient != round(coefficient, 6)
+        total += value / dtype(divisor) if is_division else dtype(coefficient) * value
+    return (total + dtype(formula.constant)).astype(np.float64)
+
+
+def recomputed(
+    layout: Layout, problem: Problem, ties: tuple[Tie, ...], points: Points, inside: np.ndarray
+) -> np.ndarray:
+    """Compute the derived features of some points in place.
+
+    Returns, for each point and tie, whether that left the point in the cells that are `inside`.
+    """
+    cells, is_met = problem.cells, np.empty((len(points.x), len(ties)), bool)
+    for place, (feature, formula, _, rounding) in enumerate(ties):
+        value = computed(formula, points.x, layout.kinds)
+        value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
+        cell = locate(cells, np.array(feature), value)
+        # A value that misses all cells only by rounding is at a bound, which is no threshold.
+        nearest = np.clip(
+            layout.kinds.nearest(feature, value), cells.low[chosen], cells.high[chosen]
+        )
+        is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
+        is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
+        cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
+        is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[np.arange(len(cell)), cell]
+        points.cell[:, feature] = np.where(is_met[:, place], cell, chosen)
+        points.x[:, feature] = np.where(is_met[:, place], value, points.x[:, feature])
+    return is_met
+
+
+def span_of(layout: Layout, feature: int, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:
+    """Bounds on a derived feature while each of its parts lies from `low` to `high`."""
+    formula, cells, own = layout.derived[feature], layout.cells, layout.cell_feature
+    if np.isnan(low[list(formula.features)]).any():
+        return math.nan, math.nan
+    is_cut = ~cells.categorical[own] & ~np.isnan(cells.low)
+    is_met = (cells.high >= low[own]) & (cells.low <= high[own])
+    allowed = is_met | ~np.logical_or.reduceat(is_met, cells.start[:-1])[own]
+    ends = (np.where(is_cut, end[own], cells.low) for end in (low, high))
+    cells = cells._replace(low=next(ends), high=next(ends))
+    rows = formula_rows(layout, [formula])
+    ranges = whole_ranges(Problem(cells, allowed, layout.splits, layout.forest, rows))
+    return ranges.low[0], ranges.high[0]
+
+
+def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> tuple[float, float]:
+    """Bounds on a derived feature's formula, which must be finite for all allowed inputs."""
+    numbers = ~np.isnan(problem.cells.low) | problem.cells.categorical[layout.cell_feature]
+    has_number = np.logical_or.reduceat(problem.allowed & numbers, problem.cells.start[:-1])
+    if not has_number[list(formula.features)].all():
+        return 0.0, 0.0
+    allowed = problem.allowed & (numbers | ~has_number[layout.cell_feature])
+    rows = formula_rows(layout, [formula])
+    ranges = whole_ranges(problem._replace(allowed=allowed, rows=rows))
+    name = layout.name_of(feature)
+    for operation in rows.operations:
+        row, curve = operation.operands[-1], operation.curve
+        low, high = ranges.low[row], ranges.high[row]
+        if operation.kind == QUOTIENT and low <= 0 <= high:
+            fault, floor = f"the divisor of {operation.text} can be 0", 0.0
+        elif (
+            curve
+            and curve.least > -HUGE
+            and (low < curve.least or np.isinf(curve(np.array([low]))))
+        ):
+            fault, floor = f"{operation.text} is taken of numbers down to {low:g}", curve.least
+        else:
+            continue
+        read = [layout.name_of(int(index)) for index in ranges.varied[row]]
+        cure = (
+            f"bounds={{{read[0]!r}: (low, None)}} with low above {floor:g}"
+            if len(read) == 1
+            else ""
+        )
+        raise InputError(
+            f"The derived feature {name!r} is not finite for some allowed inputs: {fault}. "
+            f"Rule those out with {cure or '`bounds`'}, or pass derived={{}}."
+        )
+    if not max(-ranges.low[0], ranges.high[0]) < math.sqrt(HUGE):
+        parts = ", ".join(repr(layout.name_of(index)) for index in sorted(formula.features))
+        raise InputError(
+            f"The derived feature {name!r} is not finite unless its parts are bounded. Pass "
+            f"`data`, or finite `bounds` for {parts}."
+        )
+    return ranges.low[0], ranges.high[0]
+
+
+def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
+    """Whether some feature of a formula is chosen from an interval."""
+    cells = problem.cells
+    is_wide = np.logical_or.reduceat(problem.allowed & (cells.low < cells.high), cells.start[:-1])
+    is_smooth = is_wide & ~layout.kinds.has_step
+    is_smooth[layout.held] = False
+    return any(isinstance(part, int) and is_smooth[part] for part in formula.flat_parts())
+
+
+def _margin(
+    layout: Layout, problem: Problem, feature: int, formula: Formula, share: float
+) -> float:
+    """A share of the range of a feature's thresholds. With `step=0`, only its rounding."""
+    low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
+    least = FLOAT32_ROUNDING if layout.kinds.float32[feature] else 10 * NONLINEAR_TIE
+    least *= max(abs(low), abs(high)) * (1 if share == SUM_ROUNDING else 4)
+    if layout.has_own_step[feature] or layout.has_own_step[list(formula.features)].all():
+        return least
+    inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
+    inner = inner[np.isfinite(inner)]
+    return max(share * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
+
+
+def _moved_inwards(
+    layout: Layout,
+    feature: int,
+    low: np.ndarray,
+    high: np.ndarray,
+    is_open: np.ndarray,
+    margin: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' ends, of which those that are thresholds move by up to the margin."""
+    own = slice(*layout.cells.start[feature : feature + 2])
+    whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
+    by = np.fmin(margin, np.where(is_open, high - low, 0.0) / 4)
+    has_next = np.append(~np.isnan(whole_low[1:]), False)
+    has_previous = np.arange(len(low)) > 0
+    return low + by * (has_previous & (low == whole_low)), high - by * (
+        has_next & (high == whole_high)
+    )
+
+
+def _beyond(
+    layout: Layout, problem: Problem, feature: int, formula: Formula, sign: float, limit: Any
+) -> Formula:
+    """That `sign * (formula - limit)` is at least 0, in as linear a form as can be.
+
+    The limit is a formula, or a number for each cell of the feature.
+    """
+    (part, coefficient), *rest = formula.parts.items() if formula.parts else [(0, 0.0)]
+    if not rest and isinstance(part, Compound):
+        own = sign * math.copysign(1.0, coefficient)
+        if part.curve and part.curve.function in INVERSES and not isinstance(limit, Formula):
+            inner = INVERSES[part.curve.function]((limit - formula.constant) / coefficient)
+            return _beyond(layout, problem, feature, part.formulas[0], own, inner)
+        if part.kind == QUOTIENT:
+            top, bottom = part.formulas
+            own *= math.copysign(1.0, sum(_span(layout, problem, feature, bottom)))
+            ratio = summed([_as_formula(feature, limit), Formula({}, -formula.constant)])
+            times = compound(PRODUCT, ratio.times(1 / coefficient), bottom)
+            return summed([top, times.times(-1.0)]).times(own)
+    return summed([formula, _as_formula(feature, limit).times(-1.0)]).times(sign)
+
+
+def _as_formula(feature: int, limit: Any) -> Formula:
+    return limit if isinstance(limit, Formula) else Formula({CellValues(feature, limit): 1.0})
+
+
+def _with_missing(
+    layout: Layout, problem: Problem, feature: int, formula: Formula, ties: list[Formula]
+) -> list[Formula]:
+    """The ties, such that the feature is missing, and free of them, exactly where a part is."""
+    last = problem.cells.start[1:] - 1
+    may_lack = problem.allowed[last] & np.isnan(problem.cells.low[last])
+    parts = {part for part in formula.flat_parts() if isinstance(part, int) and may_lack[part]}
+    if not parts and not may_lack[feature]:
+        return ties
+    own, *others = (Membership(index, (math.nan,), False) for index in (feature, *parts))
+    if ties:
+        lows = [whole_ranges(problem._replace(rows=formula_rows(layout, [t]))).low[0] for t in ties]
+        ties = [
+            summed([t, Formula({own: 2 * abs(low)})]) for t, low in zip(ties, lows, strict=True)
+        ]
+    either = Formula({**dict.fromkeys(others, 1.0), own: -1.0})
+    return [*ties, either, *(Formula({own: 1.0, other: -1.0}) for other in others)]

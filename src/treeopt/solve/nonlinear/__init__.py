@@ -1,0 +1,1 @@
+"""The solver of problems whose rows have operations; see docs/search.md."""

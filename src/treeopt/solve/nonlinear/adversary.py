@@ -1,0 +1,163 @@
+"""The worst case of a row that has operations, or whose trees read derived features."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treeopt.core.clock import Clock
+from treeopt.core.run import Run, Status
+from treeopt.problem.bounds import score_spans
+from treeopt.problem.cells import cell_mask
+from treeopt.problem.edit import narrowed
+from treeopt.problem.forest import evaluate, restrict
+from treeopt.problem.graph import appended, extracted, scaled, with_minimum
+from treeopt.problem.polish import row_values
+from treeopt.problem.solver import Outcome
+from treeopt.problem.structure import Points, Problem
+from treeopt.search import Search
+from treeopt.solve.adversary import Adversary, Policy
+from treeopt.solve.nonlinear.followers import Followers
+from treeopt.solve.nonlinear.solver import NonlinearSolver
+from treeopt.solve.outliers import WithoutOutliers
+
+_STEP = 1e-6  # of a score's range, over which a slope is measured
+_DEPTH_GAP = 0.01
+
+
+class NonlinearAdversary:
+    """Like `Adversary`, for row 0 of a problem. What is worst depends on the input: see `at`."""
+
+    def __init__(
+        self, followers: Followers, problem: Problem, linear: Callable[..., Adversary | None]
+    ) -> None:
+        """`linear` gives the adversary of some weights, or of a softmax."""
+        self._followers, self._linear, self.problem = followers, linear, problem
+        self._layout = followers.layout
+        self.scores = np.asarray(problem.rows.weights.any(axis=0))
+        for term in problem.rows.softmax:
+            self.scores[term.classes] = True
+        self._plain = Adversary(self._layout, 1.0 * self.scores, ())
+        self._x = self._user_x = np.empty(0)
+        self._worst: dict[bytes, Points] = {}
+
+    def at(self, x: np.ndarray, in_user_units: np.ndarray) -> "NonlinearAdversary":
+        own = copy.copy(self)
+        own._x, own._user_x, own._worst = np.nan_to_num(x), in_user_units, {}
+        return own
+
+    def levels(self, cell: np.ndarray) -> np.ndarray:
+        return evaluate(self.problem, self._points(cell))[:, 0]
+
+    def deviated(self, policy: Policy, cell: np.ndarray) -> np.ndarray:
+        cell = self._plain.deviated(policy, cell)
+        if not self._followers.any:
+            return cell
+        each = (
+            self._followers.following(self._user_x, c, policy.place) for c in np.atleast_2d(cell)
+        )
+        return np.array(list(each)).reshape(cell.shape)
+
+    def worst(self, cell: np.ndarray, clock: Clock | None = None) -> np.ndarray | None:
+        allowed = self._plain.deviations(cell)
+        if (key := np.packbits(allowed).tobytes()) not in self._worst:
+            found = self.search(Run(clock or Clock()), allowed, *self._ends(cell))
+            if found.status != Status.OPTIMAL or found.point is None:
+                return None
+            self._worst[key] = found.point
+        return self._worst[key].cell
+
+    def search(self, run: Run, allowed: np.ndarray, low: np.ndarray, high: np.ndarray) -> Outcome:
+        """Maximise minus the row over some cells, with each feature's number within its ends."""
+        rows = scaled(self.problem.rows, [0], -1.0)
+        rows = rows._replace(softmax=tuple(t._replace(sign=-t.sign) for t in rows.softmax))
+        problem = self._within(self.problem._replace(rows=rows), allowed, low, high)
+        found = NonlinearSolver(WithoutOutliers(Search())).prepare(problem).solve(run)
+        if found.status == Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        return found
+
+    def local_worst(self, cell: np.ndarray) -> np.ndarray:
+        if self._followers.any:  # No move of one copy alone keeps the ties.
+            return self.worst(cell)  # type: ignore[return-value]
+        moved = self._tangent(cell).local_worst(cell)
+        return (cell, moved)[int(self.levels(np.stack((cell, moved))).argmin())]
+
+    def policy(self, worst: np.ndarray) -> Policy:
+        policy = self._tangent(worst).policy(worst)
+        if not self._followers.any:
+            return policy
+        place = self._followers.places(self._user_x, worst, self.deviated_values(worst))
+        return policy._replace(place=place)
+
+    def deviated_values(self, worst: np.ndarray) -> np.ndarray:
+        """Values of the followers' parts that give a worst case's cells, as surely as can be."""
+        blank = scaled(
+            extracted(self.problem.rows._replace(softmax=(), operations=()), [0]), [0], 0.0
+        )
+        allowed = cell_mask(self.problem.cells, worst)
+        problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
+        rows, found = (
+            problem.rows,
+            self._worst[np.packbits(self._plain.deviations(worst)).tobytes()],
+        )
+        ties = np.flatnonzero(~rows.is_operand)[1:].tolist()
+        for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):
+            rows = scaled(rows, [row], 1 / (size or 1.0))
+        solver = NonlinearSolver(Search()).prepare(
+            problem._replace(rows=with_minimum(rows, 0, ties))
+        )
+        deepest = solver.solve(Run(gap=_DEPTH_GAP)).point or found
+        parts, cells = self._followers.parts, problem.cells
+        return np.clip(deepest.x[parts], cells.low[worst[parts]], cells.high[worst[parts]])
+
+    def _points(self, cell: np.ndarray) -> Points:
+        cells = self.problem.cells
+        return Points(cell, np.clip(self._x, cells.low[cell], cells.high[cell]))
+
+    def _ends(self, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chosen features are held, and the copies are free within their tolerances."""
+        held = self._points(cell).x
+        ends = np.array((held, held))
+        ends[:, self._layout.tolerances.copies] = np.nan
+        ends[:, self._followers.parts] = self._followers.ends(self._user_x)
+        low, high = np.where(np.isnan(ends), [[-np.inf], [np.inf]], ends)
+        return low, high
+
+    def _within(
+        self, problem: Problem, allowed: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> Problem:
+        """A problem on some cells, with the followers' ties as its constraints."""
+        if self._followers.any:
+            ties: Any = self._followers.ties
+            rows, feature = ties.rows, self._layout.cell_feature
+            if len(self._x):  # The ties are in the user's units, and the chosen inputs are held.
+                is_held = feature < self._layout.tolerances.first_copy
+                value = np.where(is_held, np.nan_to_num(self._user_x)[feature], 0.0)
+                rows = rows._replace(
+                    slope=rows.slope * ~is_held, offset=rows.offset + rows.slope * value
+                )
+            own = extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist())
+            problem = problem._replace(rows=appended(problem.rows, own))
+        within = narrowed(restrict(problem._replace(allowed=allowed), allowed), low, high)
+        assert within is not None
+        return within
+
+    def _tangent(self, cell: np.ndarray) -> Adversary:
+        """The adversary of a sum of scores that changes as the row does near some cells."""
+        rows, forest = self.problem.rows, self.problem.forest
+        if not rows.operations:
+            return self._linear(rows.weights[0], rows.softmax) or self._plain
+        slopes, units = np.zeros(len(self.scores)), np.eye(len(self.scores))
+        low, high = score_spans(forest, units)
+        for score in np.flatnonzero(self.scores & (low < high)).tolist():
+            step = _STEP * (high - low) * units[score]
+            moved = (forest._replace(base=forest.base + own) for own in (step, -step))
+            up, down = (
+                evaluate(self.problem._replace(forest=f), self._points(cell))[0] for f in moved
+            )
+            slopes[score] = np.nan_to_num((up - down) / step[score], posinf=0.0, neginf=0.0)
+        if np.count_nonzero(slopes) <= 1:  # Only these are few enough to be remembered.
+            return self._linear(slopes) or self._plain
+        return Adversary(self._layout, slopes, ())

@@ -1,0 +1,131 @@
+"""The deviations of derived features, which follow those of their parts."""
+
+from functools import cached_property
+
+import numpy as np
+
+from treeopt.compiler.layout import Layout
+from treeopt.compiler.ties import computed, deviation_ties
+from treeopt.problem.cells import locate
+from treeopt.problem.graph import extracted, with_features
+from treeopt.problem.structure import Cells, Problem, Rows
+from treeopt.solve.adversary import Policy
+from treeopt.solve.units import InputUnits
+
+
+class Followers:
+    """Inputs are in the user's units.
+
+    Attributes
+    ----------
+    copies : ndarray
+        Those of the derived features.
+    parts : ndarray
+        The copies of the numbers that they are derived from. Unlike any other copy's, their values
+        matter, and not just their cells.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, tolerances = layout, layout.tolerances
+        self.copies = tolerances.copies[tolerances.is_derived]
+        self.any = bool(layout.is_read[self.copies].any())
+        is_part = np.isin(tolerances.copies, layout.derived_parts)
+        self._which = np.flatnonzero(is_part & ~layout.kinds.categorical[tolerances.feature])
+        self.parts, self._chosen = tolerances.copies[self._which], tolerances.feature[self._which]
+
+    @cached_property
+    def ties(self) -> Problem:
+        """A problem whose constraints are the ties that a worst case must keep."""
+        return deviation_ties(self.layout, is_chosen=False)
+
+    def ends(self, x: np.ndarray) -> np.ndarray:
+        """The least and greatest value of each of `parts` at a chosen input."""
+        tolerances = self.layout.tolerances
+        return tolerances.ends(self.layout.kinds, x[tolerances.feature])[:, self._which]
+
+    def places(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The `place` of a policy that gives these cells and values of the parts at an input."""
+        (low, high), place = self._within(x, cell), np.zeros(len(cell))
+        with np.errstate(all="ignore"):
+            place[self.parts] = np.nan_to_num((values - low) / (high - low)).clip(0, 1)
+        return place
+
+    def values(self, x: np.ndarray, cell: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        """The values of the parts at some places in their cells."""
+        low, high = self._within(x, cell)
+        return low if place is None else low + place[self.parts] * (high - low)
+
+    def completed(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """An input with these values of the parts, and the derived copies computed from them."""
+        x, kinds = x.copy(), self.layout.kinds
+        x[self.parts] = kinds.stored(self.parts, values)
+        for copy in self.copies.tolist():
+            x[copy] = kinds.stored(copy, computed(self.layout.derived[copy], x[None], kinds))[0]
+        return x
+
+    def following(self, x: np.ndarray, cell: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        """One point's cells, with those that the derived copies take at some places."""
+        cells, cell = self.layout.cells, cell.copy()
+        x = np.where(
+            cells.categorical, cells.low[cell], np.clip(x, cells.low[cell], cells.high[cell])
+        )
+        value = self.completed(x, self.values(x, cell, place))[self.copies]
+        found = locate(cells, self.copies, value)
+        cell[self.copies] = np.where(found >= 0, found, cells.start[self.copies])
+        return cell
+
+    def under(
+        self, problem: Problem, policy: Policy, units: InputUnits
+    ) -> tuple[Problem, Rows, int]:
+        """Give a problem a further copy of each derived copy, whose value a policy decides.
+
+        Also returns the rows that tie those to the chosen inputs, and the first of the features.
+        """
+        layout, ties, first = self.layout, self._chosen_ties, len(problem.cells.integer)
+        feature, rows = layout.cell_feature, ties.rows
+        own = np.flatnonzero(np.isin(feature, self.copies))
+        start = np.append(0, np.diff(layout.cells.start)[self.copies].cumsum())
+        flags = (part[self.copies] for part in layout.cells[3:])
+        more = Cells(start, ties.cells.low[own], ties.cells.high[own], *flags)
+        problem = with_features(problem, more, ties.allowed[own])
+
+        slope, offset = np.zeros((2, len(rows.constant), len(problem.allowed)))
+        offset[:, -len(own) :] = rows.offset[:, own]
+        chosen = np.flatnonzero(feature < layout.tolerances.first_copy)
+        factor, shift = self._lines(policy, chosen)
+        seen = np.where(
+            np.isin(feature[chosen], layout.tolerances.derived), chosen, policy.cell[chosen]
+        )
+        slope[:, chosen] = rows.slope[:, seen] * factor * units.unit[feature[chosen]]
+        offset[:, chosen] = rows.slope[:, seen] * (factor * units.origin[feature[chosen]] + shift)
+        offset[:, chosen] += rows.offset[:, seen]
+        rows = rows._replace(slope=slope, offset=offset)
+        return problem, extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist()), first
+
+    @cached_property
+    def _chosen_ties(self) -> Problem:
+        return deviation_ties(self.layout, is_chosen=True)
+
+    def _within(self, x: np.ndarray, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (low, high), cells, own = self.ends(x), self.layout.cells, cell[self.parts]
+        return np.maximum(low, cells.low[own]), np.minimum(high, cells.high[own])
+
+    def _lines(self, policy: Policy, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In each of the chosen cells, the deviated value is `factor * x + shift`."""
+        layout, tolerances = self.layout, self.layout.tolerances
+        cells, (first, last) = layout.cells, layout.deviations
+        factor, shift = np.ones(len(chosen)), np.zeros(len(chosen))
+        for which, index, copy in zip(self._which, self._chosen, self.parts, strict=True):
+            own = np.arange(*cells.start[index : index + 2])
+            seen, place = policy.cell[own], 0.0 if policy.place is None else policy.place[copy]
+            share = tolerances.share[which] * np.where(cells.high[own] > 0, 1.0, -1.0)
+            size, length = tolerances.size[which], tolerances.length[which]
+            # Each end of what can be reached is that of the tolerance, or else that of the cell.
+            is_first, is_last = seen == first[own], seen == last[own]
+            low = (1 - share) * is_first, np.where(is_first, -size, cells.low[seen])
+            high = (
+                (1 + share) * is_last,
+                np.where(is_last, size + length * (1 + share), cells.high[seen]),
+            )
+            factor[own], shift[own] = (1 - place) * np.array(low) + place * np.array(high)
+        return factor, np.nan_to_num(shift)

@@ -1,0 +1,157 @@
+"""A linear problem that loses no input of one node, and how far it is off at an input."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treeopt.problem.graph import is_nonlinear, with_features
+from treeopt.problem.ranges import Graph, Ranges
+from treeopt.problem.structure import Cells, Points, Problem, Rows
+from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, side_of
+
+Key = tuple[int, float]  # an operation or a row, and 1 for above it or -1 for below
+
+
+class Goal(NamedTuple):
+    """That `sign * row + constant` is as large as can be, or at least 0."""
+
+    row: int
+    sign: float = 1.0
+    constant: float = 0.0
+
+
+class _Linear(NamedTuple):
+    """A row of the relaxation, in the making."""
+
+    constant: float
+    factors: dict[int, float]  # of the rows' linear parts
+    terms: list[tuple[float, CellTerms]]
+    extras: dict[Key, float]  # the slopes of the extra inputs
+
+
+class Relaxation:
+    """Each operation is replaced by a facet, on the side where that can only raise its row.
+
+    Where an operation needs several facets at once, an extra input stands for it, and rows keep
+    that below them all.
+
+    Attributes
+    ----------
+    goals : list of Goal
+        The objective, then the constraints.
+    sides : dict
+        The facets of each operation, by the side on which they are needed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        ranges: Ranges,
+        limited: Sequence[Key],
+        cuts: Mapping[int, Sequence[float]],
+        near: Sequence[float] | None,
+    ) -> None:
+        """`limited` are the operands that rows must keep within one end of their intervals."""
+        self._graph, self._ranges, self._cuts, self._near = graph, ranges, cuts, near
+        is_linear = ~is_nonlinear(ranges.problem.rows)
+        self.single = {
+            row: int(features[0])
+            for row, features in ranges.varied.items()
+            if len(features) == 1 and is_linear[row] and not ranges.has_trees[row]
+        }
+        self.goals = [Goal(row) for row in (0, *graph.required)] + [
+            Goal(row, -side, side * (ranges.high if side > 0 else ranges.low)[row])
+            for row, side in limited
+            if row in ranges.varied
+        ]
+        self.sides: dict[Key, Side] = {}
+        self._extras: list[Key] = []
+        linear = [self._expanded(goal) for goal in self.goals]
+        # A constraint can have both of McCormick's facets, as a row each.
+        seconds = (self._expanded(goal, -1) for goal in self.goals[1:] if not is_linear[goal.row])
+        firsts = [
+            own for own, g in zip(linear[1:], self.goals[1:], strict=True) if not is_linear[g.row]
+        ]
+        linear += [two for one, two in zip(firsts, seconds, strict=True) if one[:2] != two[:2]]
+        for index, sign in self._extras:  # The list grows meanwhile.
+            for facet in self.sides[index, sign].facets:
+                own = _Linear(0.0, {}, [], {(index, sign): -sign})
+                linear.append(self._completed(_with_facet(own, facet, sign), index, 0))
+        self.problem = self._assembled(linear)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(side.is_exact for side in self.sides.values())
+
+    def errors(
+        self, goal: Goal, values: Sequence[float], point: Points
+    ) -> Iterator[tuple[Key, float]]:
+        """What each operation adds to a goal's linear row beyond its own value, at an input."""
+        factors = {goal.row: goal.sign}
+        for index in reversed(self._graph.live):
+            operation = self._graph.operations[index]
+            if factor := sum(c * factors.get(row, 0.0) for row, c in operation.uses):
+                sign = 1.0 if factor > 0 else -1.0
+                side = self._side(index, sign)
+                used = side.facets if side.takes_cuts or goal.row else side.facets[:1]
+                facet = min(used, key=lambda own: sign * own.at(values, point))
+                yield (index, sign), factor * (facet.at(values, point) - operation.at(values))
+                for row, coefficient in facet.coefficients:
+                    factors[row] = factors.get(row, 0.0) + factor * coefficient
+
+    def _side(self, index: int, sign: float) -> Side:
+        if (index, sign) not in self.sides:
+            given = self._cuts.get(index, ()), self._near, self.single
+            self.sides[index, sign] = side_of(self._graph, self._ranges, index, sign, *given)
+        return self.sides[index, sign]
+
+    def _expanded(self, goal: Goal, pick: int = 0) -> _Linear:
+        own = _Linear(goal.constant, {goal.row: goal.sign}, [], {})
+        return self._completed(own, len(self._graph.operations), pick)
+
+    def _completed(self, own: _Linear, end: int, pick: int) -> _Linear:
+        """Replace the operations before `end` by facets, the last first."""
+        for index in reversed(self._graph.live):
+            uses = self._graph.operations[index].uses
+            if index < end and (factor := sum(c * own.factors.get(row, 0.0) for row, c in uses)):
+                key = index, 1.0 if factor > 0 else -1.0
+                side = self._side(*key)
+                if side.takes_cuts and len(side.facets) > 1:
+                    self._extras += [key] * (key not in self._extras)
+                    own.extras[key] = factor
+                else:
+                    own = _with_facet(own, side.facets[pick], factor)
+        return own
+
+    def _assembled(self, linear: list[_Linear]) -> Problem:
+        problem, live = self._ranges.problem, self._graph.rows
+        rows, count = problem.rows, len(self._extras)
+        factors = np.zeros((len(linear), len(rows.constant)))
+        for place, own in enumerate(linear):
+            factors[place, list(own.factors)] = list(own.factors.values())
+        live = live[factors[:, live].any(axis=0)]
+        constant, weights, slope, offset = (factors[:, live] @ array[live] for array in rows[:4])
+        constant += [own.constant for own in linear]
+        for place, own in enumerate(linear):
+            for factor, terms in own.terms:
+                slope[place, terms.cells] += factor * terms.slope
+                offset[place, terms.cells] += factor * terms.offset
+        places = {goal.row: place for place, goal in enumerate(self.goals)}
+        softmax = tuple(term._replace(row=places[term.row]) for term in rows.softmax)
+        problem = problem._replace(rows=Rows(constant, weights, slope, offset, softmax))
+        if count:
+            low, high = np.array([self._ranges.spans[index] for index, _ in self._extras]).T
+            no = np.zeros(count, bool)
+            problem = with_features(problem, Cells(np.arange(count + 1), low, high, no, no), ~no)
+            more = [[own.extras.get(key, 0.0) for key in self._extras] for own in linear]
+            problem.rows.slope[:, -count:] = more
+        return problem
+
+
+def _with_facet(own: _Linear, facet: Facet, factor: float) -> _Linear:
+    for row, coefficient in facet.coefficients:
+        own.factors[row] = own.factors.get(row, 0.0) + factor * coefficient
+    if facet.terms is not None:
+        own.terms.append((factor, facet.terms))
+    return own._replace(constant=own.constant + factor * facet.constant)
