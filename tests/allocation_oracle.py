@@ -59,6 +59,15 @@ def shop() -> Shop:
         "chance": Term(prediction(buys), chance),
         "margin": Term((7 - spend) * prediction(buys), lambda r: (7 - r.spend) * chance(r)),
         "volume": Term(spend * prediction(sales), lambda r: r.spend * sold(r)),
+        "yield": Term(prediction(sales) / (spend + cost), lambda r: sold(r) / (r.spend + r.cost)),
+        "capped": Term(
+            treeopt.minimum(prediction(sales), spend), lambda r: np.minimum(sold(r), r.spend)
+        ),
+        "bowl": Term(
+            prediction(buys) * np.log1p(spend) - (spend - 3) ** 2 / 9,
+            lambda r: chance(r) * np.log1p(r.spend) - (r.spend - 3) ** 2 / 9,
+        ),
+        "shifts": Term(spend * staff, lambda r: r.spend * r.staff),
         "spend": Term(spend, lambda r: r.spend),
         "staff": Term(staff, lambda r: r.staff),
         "gifts": Term(feature("offer").isin(["gift"]), lambda r: r.offer == "gift"),

@@ -16,15 +16,45 @@ from allocation_oracle import (
     shop,
 )
 from grid_oracle import Interrupting
+from sklearn.ensemble import GradientBoostingRegressor
 
 import treeopt
 from treeopt import feature, prediction, total
 from treeopt.explore.allocate import table
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 12))
-OBJECTIVES = ["sales", "profit", "waste", "chance", "margin", "volume", "outlay"]
-TOTALS = ["spend", "staff", "gifts", "outlay", "waste", "sales", "chance", "volume"]
-ROW_LIMITS = [("outlay", "<=", 12), ("waste", "<=", 1.0), ("spend", ">=", 2), ("profit", ">=", 1.0)]
+SEEDS = int(os.environ.get("TREEOPT_SEEDS", 9))
+OBJECTIVES = [
+    "sales",
+    "profit",
+    "waste",
+    "chance",
+    "margin",
+    "volume",
+    "outlay",
+    "yield",
+    "capped",
+    "bowl",
+]
+TOTALS = [
+    "spend",
+    "staff",
+    "gifts",
+    "outlay",
+    "shifts",
+    "waste",
+    "sales",
+    "chance",
+    "volume",
+    "yield",
+]
+ROW_LIMITS = [
+    ("outlay", "<=", 12),
+    ("waste", "<=", 1.0),
+    ("spend", ">=", 2),
+    ("profit", ">=", 1.0),
+    ("shifts", "<=", 4),
+    ("yield", ">=", 0.5),
+]
 
 
 @pytest.fixture(params=["table", "solves"])
@@ -38,13 +68,12 @@ def method(request, monkeypatch):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_plan_is_the_best_of_all_plans(seed, method):
     random, (data, terms) = np.random.default_rng(seed), shop()
-    linear = {"chance", "margin", "volume"} if method == "solves" else set()
     free = random.permutation(list(CHOICES))[: random.integers(1, 4)].tolist()
     count = {1: 6, 2: 4, 3: 3}[len(free)]
     contexts = data.drop(columns=free).iloc[random.integers(0, 3 * count, count)]
-    objective = terms[random.choice([o for o in OBJECTIVES if o not in linear])]
+    objective = terms[random.choice(OBJECTIVES)]
     sense = random.choice(["max", "min"])
-    names = random.permutation([t for t in TOTALS if t not in linear])[: 1 + seed % 3]
+    names = random.permutation(TOTALS)[: 1 + seed % 3]
     tables, own = [inputs_of(row, free) for _, row in contexts.iterrows()], []
     if random.random() < 0.4:
         name, relation, limit = own = ROW_LIMITS[random.integers(len(ROW_LIMITS))]
@@ -64,7 +93,7 @@ def test_a_plan_is_the_best_of_all_plans(seed, method):
     plans, limits = all_plans(tables, used), []
     example, is_feasible = plans[random.integers(len(plans))], np.ones(len(plans), bool)
     for column, name in enumerate(names, 1):
-        is_whole = name in TOTALS[:4]
+        is_whole = name in TOTALS[:5]
         relation = random.choice(["<=", ">=", "=="][: 2 + is_whole])
         limit = example[column] + random.choice([0, 0, 1, -1]) * (1 if is_whole else 0.1)
         limits.append((relation, limit))
@@ -123,6 +152,52 @@ def test_amounts_may_lie_anywhere_in_their_cells(seed):
     assert plan.value == pytest.approx(gain(*chosen).sum(), rel=1e-12)
     assert (chosen[0] + chosen[1] <= cap + 1e-9).all()
     assert all(low - 1e-9 <= use(*chosen).sum() <= high + 1e-9 for use, low, high in limits)
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda tv, sales, library: sales * np.sqrt(tv),
+        lambda tv, sales, library: sales - (tv - 6) ** 2,
+        lambda tv, sales, library: library.minimum(sales, tv) - 0.1 * tv,
+        lambda tv, sales, library: sales / (1 + abs(tv - 4)),
+    ],
+)
+def test_a_curved_objective_is_no_worse_than_on_a_fine_grid(gain):
+    model, data = campaign()
+    contexts, tv = data[["size", "web"]][:3], feature("tv")
+
+    def values(row, tv):
+        inputs = pd.DataFrame({"tv": tv}).assign(**contexts.iloc[row])[data.columns]
+        return gain(tv, model.predict(inputs), np)
+
+    objective = gain(tv, prediction(model), treeopt)
+    plan = treeopt.allocate(objective, contexts, data=data, step=0, constraints=total(tv) <= 10.7)
+    chosen, hundredths = plan.to_frame()["tv"].to_numpy(), np.arange(1001)
+    assert plan.status == "optimal"
+    assert chosen.sum() <= 10.7 + 1e-9
+    assert plan.value == pytest.approx(sum(values(row, chosen[[row]])[0] for row in range(3)))
+    on_grid = best_by_budget([values(row, hundredths / 100) for row in range(3)], hundredths)
+    assert -1e-8 <= plan.value - on_grid[:1071].max() < 0.05
+
+
+def test_choices_and_derived_features_hold_in_each_row():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"spend": random.integers(0, 21, 400), "size": random.uniform(1, 4, 400)})
+    data["density"] = data.spend / data["size"]
+    model = GradientBoostingRegressor(n_estimators=8, random_state=0)
+    model.fit(data, np.sqrt(data.density) + np.sin(data.spend) / 3)
+    contexts, spend, costs = data[["size"]][:4], feature("spend"), [0, *range(8, 21)]
+    every = pd.concat([contexts.assign(spend=cost) for cost in costs])
+    values = model.predict(every.assign(density=every.spend / every["size"])[data.columns])
+    constraints = [total(spend) <= 29, (spend == 0) | (spend >= 8)]
+
+    plan = treeopt.allocate(model, contexts, data=data, constraints=constraints)
+
+    assert plan.status == "optimal"
+    assert plan.value == pytest.approx(best_by_budget(values.reshape(-1, 4).T, costs)[:30].max())
+    frame = plan.to_frame()
+    assert frame["density"].tolist() == pytest.approx((frame["spend"] / contexts["size"]).tolist())
 
 
 def best_by_budget(values, costs):
@@ -262,7 +337,7 @@ def test_a_misplaced_total_is_refused():
         treeopt.optimize(model, data=data, constraints=total(tv) <= 5)
     with pytest.raises(treeopt.InputError, match=r"treeopt\.allocate"):
         treeopt.optimize_many(total(model), contexts, data=data)
-    for constraint in (tv <= 0.5 * total(tv), total(total(tv)) <= 5):
+    for constraint in (tv <= 0.5 * total(tv), total(total(tv)) <= 5, total(tv) / total(model) <= 1):
         with pytest.raises(treeopt.InputError, match="weighted sum of totals"):
             treeopt.allocate(model, contexts, data=data, constraints=constraint)
     with pytest.raises(treeopt.InputError, match="bounds on 'tv'"):

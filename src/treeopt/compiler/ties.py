@@ -40,6 +40,7 @@ class Tie(NamedTuple):
     formula: Formula
     rows: tuple[int, ...]  # in the problem
     rounding: float  # by how much the computed value may miss the solver's cell
+    limits: tuple[Formula, ...]  # what those rows keep at 0 or above
 
 
 def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[Tie, ...]]:
@@ -54,12 +55,13 @@ def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[T
         if narrower is None:
             return None, ()
         first = count + len(formulas)
-        ties.append(Tie(feature, formula, tuple(range(first, first + len(own))), rounding))
+        rows = tuple(range(first, first + len(own)))
+        ties.append(Tie(feature, formula, rows, rounding, tuple(own)))
         problem, formulas = narrower, formulas + own
     if not formulas:
         return problem, tuple(ties)
-    rows = appended(problem.rows, formula_rows(layout, formulas))
-    return problem._replace(rows=rows), tuple(ties)
+    more = formula_rows(layout, formulas)
+    return problem._replace(rows=appended(problem.rows, more)), tuple(ties)
 
 
 def deviation_ties(layout: Layout, is_chosen: bool) -> Problem:
@@ -145,7 +147,7 @@ def recomputed(
     Returns, for each point and tie, whether that left the point in the cells that are `inside`.
     """
     cells, is_met = problem.cells, np.empty((len(points.x), len(ties)), bool)
-    for place, (feature, formula, _, rounding) in enumerate(ties):
+    for place, (feature, formula, _, rounding, _) in enumerate(ties):
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
         cell = locate(cells, np.array(feature), value)

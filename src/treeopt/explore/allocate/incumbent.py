@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY
+from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY, WIDEST_TIE
 from treeopt.errors import SolverError
 from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.rows import RowProblem
@@ -37,13 +37,12 @@ class Incumbent:
         self._rows, self._contexts, self._constants = rows, contexts, constants
         self.plan: CheckedPlan | None = None
         self.gain = -math.inf
-        # Float32 numbers seldom add up to an exact total.
+        # Float32 numbers and curves seldom add up to an exact total.
         self._tolerance = np.full(len(sides), SOLVER_FEASIBILITY)
         for index, (side, formula) in enumerate(zip(sides, rows.formulas[1:], strict=False)):
             is_single = rows.layout.kinds.float32[list(features_of(formula)[0])].any()
-            self._tolerance[index] += FLOAT32_ROUNDING * (
-                is_single and side.budget.relation == "=="
-            )
+            if side.budget.relation == "==" and (is_single or not formula.is_linear):
+                self._tolerance[index] = FLOAT32_ROUNDING if is_single else WIDEST_TIE
         self._batches = Batches(len(rows.problem.allowed))
         count, widths = contexts.n_rows, (len(rows.varying), len(rows.decided), len(constants))
         x, tidy, criteria = (np.zeros((count, width)) for width in widths)

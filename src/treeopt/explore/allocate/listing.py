@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.formulas import ModelOutput
-from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.formulas import Formula
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
-from treeopt.core.tolerances import FRONT_RESOLUTION
+from treeopt.core.tolerances import FRONT_RESOLUTION, SUM_ROUNDING
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.many.worker import Chunk
@@ -53,7 +52,7 @@ class Lister:
         self._run = replace(run, progress=Progress(False))
         self._limits = [sign * criterion >= 0 for sign in (1, -1) for criterion in rows.criteria]
         self._resolution = FRONT_RESOLUTION * np.where(sizes > 0, sizes, 1.0)
-        self._resolution += [_rounding(rows, index) for index in range(len(sizes))]
+        self._resolution += list(map(_rounding, rows.formulas, sizes))
         self._prepared: dict[bytes, PreparedTask] = {}
 
     def pieces(self, chunk: Chunk, reach: float, most_solves: int) -> Listed:
@@ -110,12 +109,15 @@ class Lister:
         is_own = np.arange(len(feature)) == cell[feature]
         is_exact = np.isin(feature, rows.named) | (rows.task.adversaries is not None)
         low, high = (end[None, cell[rows.moving]] for end in (cells.low, cells.high))
-        piece = rows.pieces(np.zeros(1, np.int32), x[None], low, high)
+        inside, row = np.where(is_exact, is_own, answer.box.inside), np.zeros(1, np.int32)
+        piece, point = rows.pieces(row, x[None], low, high), rows.points(row, x[None])
+        count = len(rows.criteria)
+        if (piece.tops()[:, :count] <= point.value + SUM_ROUNDING * abs(point.value)).all():
+            return point.with_formulas(len(rows.formulas)), inside
         # A limit that holds throughout the box must not keep it from narrowing.
-        lowest = piece.value - piece.error + np.minimum(piece.changes(), 0.0).sum(axis=2)
-        is_idle = (lowest[0] >= 0) & (np.arange(lowest.size) >= len(rows.criteria))
+        is_idle = count + np.flatnonzero(piece.bottoms()[0, count:] >= 0)
         piece.slope[0, is_idle] = piece.value[0, is_idle] = piece.error[0, is_idle] = 0.0
-        return piece.narrowed(), np.where(is_exact, is_own, answer.box.inside)
+        return piece.narrowed(), inside
 
     def _without(self, part: _Part, piece: Pieces, inside: np.ndarray) -> Iterator[_Part]:
         """Parts that do not overlap, and hold all of `part` that the piece does not account for."""
@@ -140,11 +142,8 @@ class Lister:
         return {**vars(self), "_prepared": {}}
 
 
-def _rounding(rows: RowProblem, index: int) -> float:
-    """About how far the models' own arithmetic can move a criterion."""
-    rounding = 0.0
-    for part, coefficient in rows.formulas[index].parts.items():
-        if isinstance(part, ModelOutput):
-            linked = LinkedScore(rows.layout, rows.formulas[index]._replace(parts={part: 1.0}))
-            rounding += 2 * abs(coefficient) * linked.rounding * linked.is_linear
-    return rounding
+def _rounding(formula: Formula, size: float) -> float:
+    """About how far the models' own arithmetic can move a criterion of this size."""
+    return (
+        2 * size * max((own.source.fitted.relative_rounding for own in formula.outputs), default=0)
+    )

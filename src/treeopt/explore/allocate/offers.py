@@ -66,13 +66,10 @@ class Offers:
             series.note(Status.TIME_LIMIT if code == PENDING else STATUSES[code])
         if np.isnan(table.value).any():
             raise Stopped
-        varying = table.x[:, rows.decided.searchsorted(rows.varying)]
-        parts = [
-            rows.points(
-                self._every[batch], rows.inputs(self._contexts.encoded(batch), varying[batch])
-            )
-            for batch in Batches(len(rows.problem.allowed)).of(count)
-        ]
+        parts = []
+        for batch in Batches(len(rows.problem.allowed)).of(count):
+            x = rows.completed(self._contexts.encoded(batch), table.x[batch])
+            parts.append(rows.points(self._every[batch], x))
         best = Pieces.joined(parts)
         self._add(best)
         return best, float((table.bound - table.value).sum())
@@ -144,6 +141,11 @@ class Offers:
             raise InputError(
                 f"allocate needs finite bounds on {name!r} in each row. Pass `data`, or "
                 f"bounds={{{name!r}: (low, high)}}."
+            )
+        for label in self._index[pieces.row[~np.isfinite(pieces.value).all(axis=1)][:1]].tolist():
+            raise InputError(
+                f"In the row {label!r} of `contexts`, the objective or a total is not finite for "
+                "some inputs. Rule those out with `bounds`."
             )
         return pieces
 

@@ -13,17 +13,16 @@ from treeopt.core.arguments import as_names
 from treeopt.core.run import Status
 from treeopt.errors import InputError, NoSolutionError, SolverError
 from treeopt.explore.allocate.offers import Offers, Stopped
-from treeopt.explore.allocate.plan import Plan
+from treeopt.explore.allocate.plan import Plan, totals_frame
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.search import PlanSearch
-from treeopt.explore.allocate.totals import Budget, Side, row_objective, sides_of, split_constraints
+from treeopt.explore.allocate.totals import row_objective, sides_of, split_constraints
 from treeopt.explore.frames import answer_frame, input_labels
 from treeopt.explore.many.contexts import Contexts
 from treeopt.explore.many.optimize import share_cores
 from treeopt.explore.series import Series
 from treeopt.explore.table import CODES, AnswerTable
 from treeopt.expressions.functions import as_constraints, as_expression
-from treeopt.expressions.terms import distinct
 from treeopt.model.table import Table
 from treeopt.solve.options import Options
 from treeopt.solve.task import read_statement
@@ -99,26 +98,16 @@ def allocate(
         search = series.search = PlanSearch(series, series.goal, rows, read, sides)
         jobs = share_cores(series.run, n_jobs, options.get("threads"))
         search.run(Offers(series, rows, read, index, jobs))
-    if search is None or search.incumbent.plan is None:
+    if search is None or (checked := search.incumbent.plan) is None:
         series.finish(None)
-        if series.status == Status.FEASIBLE:
-            raise SolverError(
-                "No plan was found that meets the totals by the models' own arithmetic, though "
-                "some come within its rounding. Allow a window around the target."
-            )
-        raise NoSolutionError(
-            f"The {series.status.replace('_', ' ')} came before any plan that meets the "
-            "constraints was found. Raise that limit, or loosen the constraints."
-        )
-    status = search.status or series.status
-    checked, sign = search.incumbent.plan, task.objective.sign
-    value = math.fsum(checked.value)
+        raise _no_plan(series.status)
+    status, sign = search.status or series.status, task.objective.sign
     room = 0.0 if status == Status.OPTIMAL else sign * (search.bound - search.incumbent.gain)
-    codes = np.full(read.n_rows, CODES[status])
+    codes, value = np.full(read.n_rows, CODES[status]), math.fsum(checked.value)
     about = AnswerTable(codes, checked.value, checked.value + room, checked.tidy).columns()
     features, kinds = statement.space.features, task.layout.kinds
     frame = answer_frame(about, features, kinds, checked.tidy, prefix, rows.decided).set_axis(index)
-    totals = _totals_frame(budgets, sides, checked.criteria, sign * search.weights)
+    totals = totals_frame(budgets, sides, checked.criteria, sign * search.weights)
     return series.finish(Plan(value, value + room, status, task.objective.sense, totals, frame))
 
 
@@ -134,21 +123,13 @@ class _PlanSeries(Series):
         super().show(fraction, f"{self.search.describe()}; {text}" if self.search else text)
 
 
-def _totals_frame(
-    budgets: list[Budget], sides: list[Side], criteria: np.ndarray, weights: np.ndarray
-) -> pd.DataFrame:
-    """`weights` are those of the criteria, in units of the objective."""
-    records = []
-    for budget in budgets:
-        own = {index: side.sign for index, side in enumerate(sides, 1) if side.budget is budget}
-        index, sign = next(iter(own.items()))
-        value = sign * math.fsum(criteria[:, index]) + 0.0
-        slack = max(0.0, sign * (value - budget.limit)) * (len(own) == 1)
-        records.append(
-            (value, budget.limit, slack, 0.0 - sum(weights[i] * s for i, s in own.items()))
+def _no_plan(status: Status) -> Exception:
+    if status == Status.FEASIBLE:
+        return SolverError(
+            "No plan was found that meets the totals by the models' own arithmetic, though some "
+            "come within its rounding. Allow a window around the target."
         )
-    names = [b.constraint.name for b in budgets]
-    texts = distinct([str(budget.constraint) for budget in budgets])
-    labels = [text if name is None else name for name, text in zip(names, texts, strict=True)]
-    index = pd.Index(labels, tupleize_cols=False)
-    return pd.DataFrame(records, index, ["value", "limit", "slack", "price"], float)
+    return NoSolutionError(
+        f"The {status.replace('_', ' ')} came before any plan that meets the constraints was "
+        "found. Raise that limit, or loosen the constraints."
+    )

@@ -70,6 +70,10 @@ class Pieces(NamedTuple):
         """Each formula's greatest value in the box."""
         return self.value + np.maximum(self.changes(), 0.0).sum(axis=2)
 
+    def bottoms(self) -> np.ndarray:
+        """A bound below on each formula in the box."""
+        return self.value - self.error + np.minimum(self.changes(), 0.0).sum(axis=2)
+
     def moved(self, to: np.ndarray, far: np.ndarray) -> "Pieces":
         """The same functions on the boxes with these two corners."""
         value = self._replace(far=to).changes().sum(axis=2) + self.value

@@ -1,10 +1,14 @@
 """What `allocate` returns."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from treeopt.core.run import Status, relative_gap
+from treeopt.explore.allocate.totals import Budget, Side
+from treeopt.expressions.terms import distinct
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,3 +57,23 @@ class Plan:
         title = f"{self.sense.capitalize()}imum {self.value:.6g} over {len(self._frame):,} rows"
         totals = f"\n{self.totals.to_string(float_format='{:.6g}'.format)}" * len(self.totals[:1])
         return f"{title} ({state}){totals}"
+
+
+def totals_frame(
+    budgets: list[Budget], sides: list[Side], criteria: np.ndarray, weights: np.ndarray
+) -> pd.DataFrame:
+    """`Plan.totals`, from the rows' criteria and their weights in units of the objective."""
+    records = []
+    for budget in budgets:
+        signs = {index: side.sign for index, side in enumerate(sides, 1) if side.budget is budget}
+        index, sign = next(iter(signs.items()))
+        value = sign * math.fsum(criteria[:, index]) + 0.0
+        slack = 0.0 if budget.relation == "==" else max(0.0, sign * (value - budget.limit))
+        price = 0.0 - sum(weights[index] * sign for index, sign in signs.items())
+        records.append((value, budget.limit, slack, price))
+    constraints = [budget.constraint for budget in budgets]
+    texts = zip(constraints, distinct(list(map(str, constraints))), strict=True)
+    labels = pd.Index(
+        [text if c.name is None else c.name for c, text in texts], tupleize_cols=False
+    )
+    return pd.DataFrame(records, labels, ["value", "limit", "slack", "price"], float)

@@ -36,6 +36,11 @@ class Pricer:
         self.feasible: Pieces | None = None  # the best plan so far that meets the totals
         self._feasible_gain = -np.inf
 
+    @property
+    def spread(self) -> float:
+        """How much the plans so far differ in their gain."""
+        return float(np.ptp([standing[0] for standing in self._standings]))
+
     def note(self, plan: Pieces) -> np.ndarray:
         """Remember a plan of one corner for each row, and return its standing."""
         standing = np.ascontiguousarray(plan.value.T).sum(axis=1) + self._constants

@@ -10,8 +10,9 @@ from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.presolve import apply_as_bounds
 from treeopt.compiler.rows import row_limit
+from treeopt.compiler.ties import computed
 from treeopt.errors import InputError
-from treeopt.explore.allocate.affine import Boxes, features_of
+from treeopt.explore.allocate.affine import Affine, Boxes, features_of
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.totals import Side
 from treeopt.expressions.algebra import Constraint, Expression
@@ -47,7 +48,7 @@ class RowProblem:
         The gain, which is the objective with the sign at which more is better. Then, signed
         likewise, what the row adds to each side of a budget.
     formulas : list of Formula
-        The criteria, and then the row's own `limits` that can cut through a box.
+        The criteria, and then the row's own limits that can cut through a box.
     varying : ndarray
         The features in which a row has a choice. The `moving` ones come first: those whose place
         within a cell matters to some formula.
@@ -62,10 +63,15 @@ class RowProblem:
         self.criteria = [task.objective.sign * objective]
         self.criteria += [side.sign * side.budget.use for side in sides]
         self.formulas = list(map(self.layout.resolver.formula, self.criteria))
-        if task.adversaries is not None and any(map(_has_prediction, self.formulas[1:])):
+        if task.adversaries is not None and any(own.outputs for own in self.formulas[1:]):
             raise InputError(
                 "`tolerance` cannot be combined with a total of predictions. Leave it out, or "
                 "limit the prediction in each row, without total()."
+            )
+        for feature in self.layout.tolerances.derived:
+            raise InputError(
+                f"allocate cannot give a `tolerance` to the parts of the derived feature "
+                f"{self.layout.name_of(feature)!r}. Leave it out, or pass derived={{}}."
             )
         self.task = self._without_missing(task)
         self.decided = np.setdiff1d(np.arange(len(self.layout.space.names)), held)
@@ -76,16 +82,18 @@ class RowProblem:
         is_wide = is_free & np.logical_or.reduceat(
             allowed & (cells.low < cells.high), cells.start[:-1]
         )
-        has_cells = is_free & (np.add.reduceat(allowed, cells.start[:-1]) > 1)
-        read = [features_of(f) for f in (*self.formulas, *(r.formula for r in task.requirements))]
+        required = [requirement.formula for requirement in task.requirements]
+        required += self._ties(is_wide)
+        read = [features_of(formula) for formula in (*self.formulas, *required)]
         moving = {feature for sized, _ in read for feature in sized if is_wide[feature]}
         self.moving = np.array(sorted(moving), np.intp)
+        has_cells = is_free & (np.add.reduceat(allowed, cells.start[:-1]) > 1)
+        has_cells[[tie.feature for tie in task.ties if tie.feature not in held]] = True
         self.varying = np.append(self.moving, np.setdiff1d(np.flatnonzero(has_cells), self.moving))
-        self.named = np.array(
-            sorted({i for sized, tested in read for i in sized | tested}), np.intp
-        )
-        self.limits = [r for r in task.requirements if features_of(r.formula)[0] & moving]
-        self.formulas += [requirement.formula for requirement in self.limits]
+        named = {feature for sized, tested in read for feature in sized | tested}
+        named.update(feature for tie in task.ties for feature in tie.formula.features)
+        self.named = np.array(sorted(named), np.intp)
+        self.formulas += [formula for formula in required if features_of(formula)[0] & moving]
         open_cells = np.flatnonzero(allowed)
         first = open_cells[open_cells.searchsorted(cells.start[:-1])]
         self._template = np.clip(0.0, cells.low[first], cells.high[first])
@@ -108,6 +116,16 @@ class RowProblem:
         x[:, self.held], x[:, self.varying] = held, varying
         tolerances = self.layout.tolerances
         x[:, tolerances.copies] = x[:, tolerances.feature]
+        return x
+
+    def completed(self, held: np.ndarray, decided: np.ndarray) -> np.ndarray:
+        """Whole encoded inputs, from the values of the held and the decided features."""
+        x = self.inputs(held, self._template[self.varying])
+        x[:, self.decided] = decided
+        x[:, self.layout.tolerances.copies] = x[:, self.layout.tolerances.feature]
+        for tie in self.task.ties:
+            if tie.feature >= len(self.layout.space.names):  # a scenario's own copy
+                x[:, tie.feature] = computed(tie.formula, x, self.layout.kinds)
         return x
 
     def located(self, x: np.ndarray) -> Points:
@@ -140,25 +158,47 @@ class RowProblem:
             if self.task.adversaries is None:
                 for_gain = ByTrees(self.layout, x, scores_at(self.problem, points.cell))
             evaluators = for_gain, own
-        forms = [
-            Boxes(evaluators[index > 0].lowest(formula), self.moving, low, high).affine(formula)
-            for index, formula in enumerate(self.formulas)
-        ]
-        value, slope, error = (np.stack(field, axis=1) for field in zip(*forms, strict=True))
+        cases = [evaluators[index > 0].lowest(own) for index, own in enumerate(self.formulas)]
+        forms = self._forms(cases, low, high)
+        if forms.error.any():
+            # Where one end is best for every formula, the curves between do not matter.
+            high = np.where(forms.may_rise.any(axis=1) | np.isinf(low), high, low)
+            low = np.where(forms.may_fall.any(axis=1) | np.isinf(high), low, high)
+            forms = self._forms(cases, low, high)
+        value, slope, error = forms[:3]
+        for field in (value, slope, error):  # A derived feature that is missing has no limits.
+            limits = field[:, len(self.criteria) :]
+            limits[np.isnan(limits)] = 0.0
         pieces = Pieces(row, x[:, self.varying], high, value + error, slope, 2 * error)
         return pieces.between(low, high)
 
-    def float32_spare(self, requirement: Requirement) -> float:
-        """How far below 0 a requirement may be because float32 holds decimals inexactly."""
-        if _has_prediction(requirement.formula):
+    def float32_spare(self, formula: Formula) -> float:
+        """How far below 0 a limit may be because float32 holds decimals inexactly."""
+        if formula.outputs or not formula.is_linear:
             return 0.0
-        return row_limit(self.layout, requirement).for_link
+        return row_limit(self.layout, Requirement(Constraint(), formula)).for_link
+
+    def _forms(self, evaluators: Sequence[Evaluator], low: np.ndarray, high: np.ndarray) -> Affine:
+        """The formulas along the second axis."""
+        forms = [
+            Boxes(evaluator, self.problem.cells.start, self.moving, low, high).affine(formula)
+            for evaluator, formula in zip(evaluators, self.formulas, strict=True)
+        ]
+        return Affine(*(np.stack(field, axis=1) for field in zip(*forms, strict=True)))
+
+    def _ties(self, is_wide: np.ndarray) -> list[Formula]:
+        """The limits that keep each derived feature in its cell, as its parts move in theirs."""
+        ties = [tie for tie in self.task.ties if is_wide[list(tie.formula.features)].any()]
+        for tie in ties:
+            if any(tie.feature in features_of(limit)[0] for limit in tie.limits):
+                name = self.layout.name_of(tie.feature)
+                raise InputError(
+                    f"allocate takes no `step` for the derived {name!r}. Give its parts one."
+                )
+        return [limit for tie in ties for limit in tie.limits]
 
     def _without_missing(self, task: Task) -> Task:
         """A feature whose value enters a total cannot be missing, whatever that total's weight."""
-        problem = task.problem and apply_as_bounds(self.layout, task.problem, [], self.formulas)
+        criteria = self.formulas[: len(self.criteria)]
+        problem = task.problem and apply_as_bounds(self.layout, task.problem, [], criteria)
         return replace(task, problem=problem)
-
-
-def _has_prediction(formula: Formula) -> bool:
-    return any(isinstance(part, ModelOutput) for part in formula.flat_parts())

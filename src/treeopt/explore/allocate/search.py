@@ -12,7 +12,14 @@ import numpy as np
 
 from treeopt.compiler.rows import lattice
 from treeopt.core.run import Run, Status, relative_gap
-from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY, SUM_ROUNDING, WIDEST_TIE
+from treeopt.core.tolerances import (
+    FLOAT32_ROUNDING,
+    MIP_TOLERANCE,
+    NONLINEAR_TIE,
+    SOLVER_FEASIBILITY,
+    SUM_ROUNDING,
+    WIDEST_TIE,
+)
 from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.incumbent import Incumbent
 from treeopt.explore.allocate.knapsack import pick_points
@@ -28,7 +35,7 @@ from treeopt.explore.series import Series
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
 _TRIAL_NODES = 1000  # for a pick that cannot end in a proof
-_TRIAL_SIZE = 512
+_TRIAL_SIZE = 512  # likewise
 _PRICE_PRECISION = 1e-5  # as a share of how much one row's gain varies
 _MOST_PASSES = 200
 _REPAIRS = 4
@@ -56,7 +63,7 @@ class PlanSearch:
         self.incumbent = Incumbent(rows, contexts, sides, self._constants)
         self.bound, self.weights = math.inf, np.full(len(self._constants), np.nan)
         self._priced_bound, self._best = math.inf, np.empty(0)  # under `weights`; of each row
-        self._tie = 0.0
+        self._tie = self._size = 0.0  # the least gain that counts; the size of a plan's gain
 
     @property
     def status(self) -> Status | None:
@@ -86,11 +93,8 @@ class PlanSearch:
 
     def _constant(self, index: int) -> float:
         """A side's constant, moved to a total that inputs with steps can add up to."""
-        side, formula, layout = (
-            self._sides[index],
-            self._rows.formulas[1 + index],
-            self._rows.layout,
-        )
+        side, formula = self._sides[index], self._rows.formulas[1 + index]
+        layout = self._rows.layout
         constant = -side.sign * side.budget.limit
         held, divisor = lattice(layout, formula)
         if not divisor:
@@ -106,18 +110,17 @@ class PlanSearch:
         # Each side by itself comes first, so that a time limit is likely to find a feasible plan.
         units = np.roll(np.eye(len(self._constants)), -1, axis=0)
         bounds = {weights.tobytes(): self._bound_at(offers, pricer, weights) for weights in units}
-        gains = offers.known.value[:, 0]
-        starts = offers.known.starts
-        spread = np.maximum.reduceat(gains, starts) - np.minimum.reduceat(gains, starts)
-        size = np.abs(self._best).sum()
-        self._tie = WIDEST_TIE * min(spread.sum(), size) / 10 + SUM_ROUNDING * size
+        spread, self._size = pricer.spread, np.abs(self._best).sum()
+        is_linear = all(formula.is_linear for formula in self._rows.formulas)
+        self._tie = NONLINEAR_TIE * (min(spread, self._size) if is_linear else self._size)
+        self._tie += SUM_ROUNDING * self._size
         for _ in range(_MOST_PASSES):
             weights, reached = pricer.best_prices(offers.known)
             if (key := weights.tobytes()) in bounds:
                 return
             bounds[key] = self._bound_at(offers, pricer, weights)
             is_close = self._goal.is_close(reached, reached + _GROWTH * (self.bound - reached))
-            is_close |= self.bound - reached <= _PRICE_PRECISION * spread.mean()
+            is_close |= self.bound - reached <= _PRICE_PRECISION * spread / len(self._best)
             if offers.is_table or (weights[0] and is_close):
                 return
 
@@ -138,7 +141,11 @@ class PlanSearch:
         if self.status or self._series.is_stopped:
             return
         rows, reach = self._rows, math.inf if offers.is_table else 0.0
-        self._pick_from(Menu(rows, offers.known, self.weights, self._best, reach))
+        menu = Menu(rows, offers.known, self.weights, self._best, reach)
+        if offers.is_table and offers.known.error.any():
+            self._priced_bound -= menu.sharpen(_FIRST_SIZE, self._contexts, self._goal.clock)
+            self.bound = min(self.bound, self._priced_bound)
+        self._pick_from(menu)
         most_solves = _FIRST_SIZE
         while not self.status and self._series.status == Status.OPTIMAL and reach < self._room:
             pieces, reach = offers.near_best(self.weights, self._room, most_solves)
@@ -153,13 +160,17 @@ class PlanSearch:
         return self._priced_bound - self.incumbent.gain
 
     def _pick_from(self, menu: Menu) -> None:
-        """Pick from ever more of the pieces, until the others lose too much to matter."""
+        """Pick from ever more of the pieces, until the others lose too much to matter.
+
+        A plan either is among those picked from, or has a piece that loses more than was covered.
+        """
         size = _FIRST_SIZE
         while not self.status and not self._series.is_stopped:
             loss = min(menu.loss_at(size), self._room)
             pieces, is_whole = menu.core(loss, size)
             is_last = is_whole and loss >= self._room
             is_proof = is_last and menu.reach >= loss
+            self._series.show(1.0, f"picking from {len(pieces.row):,} boxes")
             picked, is_exact = self._solve(pieces, None if is_proof else _TRIAL_NODES)
             if is_whole:
                 covered = min(loss, menu.reach)
@@ -170,8 +181,9 @@ class PlanSearch:
             if is_last and (is_exact or not is_proof):
                 return
             if size >= _TRIAL_SIZE and menu.reach < loss and self.incumbent.plan is not None:
-                return
-            size *= 1 if is_last else _GROWTH
+                return  # Listing more pieces will do more good than a larger pick.
+            if not is_last and (is_exact or picked.bound < self._priced_bound - loss):
+                size *= _GROWTH
 
     def _solve(self, pieces: Pieces, node_limit: int | None) -> tuple[Picked, bool]:
         """Pick a better plan and offer it. Also say whether its pieces were as good as exact."""
@@ -191,7 +203,9 @@ class PlanSearch:
             is_equality = np.array([side.budget.relation == "==" for side in self._sides], bool)
             constants[1:] += np.where(is_equality, slack, 4.0**attempt * 2 * np.minimum(slack, 0.0))
             picked = self._pick_once(pieces, constants, node_limit, True)
-        if is_exact and first.status == Status.OPTIMAL and slack is None:
+        # The solver's own tolerances must not stand between a plan and its proof.
+        is_reached = first.bound <= self.incumbent.gain + MIP_TOLERANCE * self._size
+        if is_exact and first.status == Status.OPTIMAL and is_reached:
             first = first._replace(bound=self.incumbent.gain)
         return first, is_exact
 

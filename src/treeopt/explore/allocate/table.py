@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.compiler.formulas import Evaluator
+from treeopt.compiler.relations import dummy_counts
+from treeopt.compiler.ties import recomputed
 from treeopt.core.jit import kernel, lean_kernel, subkernel
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.explore.allocate.pieces import Pieces
@@ -49,11 +51,20 @@ class CellTable:
 
     @classmethod
     def of(cls, rows: RowProblem, n_rows: int) -> "CellTable | None":
-        """The table, unless it is too large. Under tolerances each entry would need a solve."""
+        """The table, unless it is too large.
+
+        Under tolerances each entry would need a solve, and the cell of a derived feature is not
+        free to choose.
+        """
         if rows.task.adversaries is not None or not len(rows.varying):
             return None
+        if any({tie.feature, *tie.formula.features} & {*rows.varying} for tie in rows.task.ties):
+            return None
         # Where a row's own limits couple its features, single values spare cutting the boxes.
-        for splits_cells in (len(rows.moving) > 1 and bool(rows.limits), False):
+        for splits_cells in (
+            len(rows.moving) > 1 and len(rows.formulas) > len(rows.criteria),
+            False,
+        ):
             axes = [_axis(rows, feature, splits_cells) for feature in rows.varying.tolist()]
             size = math.prod(len(axis.cell) for axis in axes)
             if size <= MOST_ENTRIES and size * n_rows <= _ALL_ENTRIES:
@@ -61,24 +72,37 @@ class CellTable:
         return None
 
     def pieces(self, chunk: Chunk) -> Pieces | None:
-        """The feasible pieces that no other beats; None if some are not exact, whole boxes."""
+        """The feasible pieces that no other beats; None if the row's own limits leave no boxes."""
         rows, n_moving = self._rows, len(self._rows.moving)
         held_cell = locate(rows.problem.cells, rows.held, chunk.values)
         is_open = ((held_cell >= 0) & rows.problem.allowed[held_cell]).all(axis=1)
+        if rows.task.ties:
+            is_open[is_open] = self._are_tied(chunk.values[is_open])
         held, count = chunk.values[is_open], int(is_open.sum())
         row = chunk.rows[is_open].astype(np.int32).repeat(self._size)
         low, high = np.tile(self._low, (count, 1)), np.tile(self._high, (count, 1))
         x = rows.inputs(held.repeat(self._size, axis=0), np.clip(0.0, low, high))
         by_trees, own = ByTrees(rows.layout, x, self._scores(x)), Evaluator(x)
         pieces = rows.pieces(row, x, low[:, :n_moving], high[:, :n_moving], (by_trees, own))
-        if pieces.error.any():
-            return None
         is_kept = np.ones(len(x), bool)
         for requirement in rows.task.requirements:
-            if not any(requirement is other for other in rows.limits):
-                is_kept &= meets(own, requirement, np.array(rows.float32_spare(requirement)))[1]
+            formula = requirement.formula
+            if not any(formula is limit for limit in rows.formulas):
+                is_kept &= meets(own, requirement, np.array(rows.float32_spare(formula)))[1]
+            elif requirement.options or requirement.is_strict:
+                return None
+        for formula in dummy_counts(rows.layout.relations):
+            is_kept &= own.value(formula) >= 0
         within = _within_limits(rows, pieces if is_kept.all() else pieces.at(is_kept))
         return within and _unbeaten(within.narrowed())
+
+    def _are_tied(self, held: np.ndarray) -> np.ndarray:
+        """Whether the derived features that each row holds agree with their parts."""
+        rows = self._rows
+        points = rows.located(rows.inputs(held, np.clip(0.0, self._low[0], self._high[0])))
+        inside = np.arange(len(rows.problem.allowed)) == points.cell[:, rows.layout.cell_feature]
+        is_tied = recomputed(rows.layout, rows.problem, rows.task.ties, points, inside)
+        return np.logical_and.reduce(is_tied, axis=1)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         problem, length = self._rows.problem, len(self._along)
@@ -106,15 +130,16 @@ def _axis(rows: RowProblem, feature: int, splits_cells: bool) -> _Axis:
 def _within_limits(rows: RowProblem, pieces: Pieces) -> Pieces | None:
     """The boxes cut down to the row's own limits; None if what is left of one is no box."""
     kinds, first = rows.layout.kinds, len(rows.criteria)
-    for index, requirement in enumerate(rows.limits, first):
+    for index, formula in enumerate(rows.formulas[first:], first):
         slope, near = pieces.slope[:, index], pieces.near
-        size = abs(requirement.formula.constant) + np.nansum(np.abs(slope * near), axis=1)
-        spare = 16 * SUM_ROUNDING * size + rows.float32_spare(requirement)
+        size = abs(formula.constant) + np.nansum(np.abs(slope * near), axis=1)
+        spare = 16 * SUM_ROUNDING * size + rows.float32_spare(formula)
         is_possible = pieces.tops()[:, index] >= -spare
         pieces, spare = pieces.at(is_possible), spare[is_possible]
         value, changes = pieces.value[:, index], pieces.changes()[:, index]
-        is_cut = (value + np.minimum(changes, 0.0).sum(axis=1) < -spare)[:, None] & (changes != 0)
-        if (is_cut.sum(axis=1) > 1).any():
+        is_broken = pieces.bottoms()[:, index] < -spare
+        is_cut = is_broken[:, None] & (changes != 0)
+        if (is_cut.sum(axis=1) > 1).any() or pieces.error[is_broken, index].any():
             return None
         piece, column = np.nonzero(is_cut)
         slope, feature = pieces.slope[piece, index, column], rows.moving[column]
@@ -132,7 +157,12 @@ def _unbeaten(pieces: Pieces) -> Pieces:
     """Without the pieces that another's corner matches in every criterion."""
     tops, is_kept = pieces.tops(), np.zeros(len(pieces.row), bool)
     starts = np.append(pieces.starts, len(tops))
-    _mark_unbeaten(starts, np.ascontiguousarray(pieces.value), np.ascontiguousarray(tops), is_kept)
+    _mark_unbeaten(
+        starts,
+        np.ascontiguousarray(pieces.value - pieces.error),
+        np.ascontiguousarray(tops),
+        is_kept,
+    )
     return pieces.at(is_kept)
 
 

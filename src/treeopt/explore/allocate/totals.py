@@ -31,10 +31,15 @@ def split_constraints(constraints: Sequence[Constraint]) -> tuple[list[Constrain
     """The constraints of each row, and those on totals."""
     own, budgets = [], []
     for constraint in constraints:
-        if isinstance(constraint, Comparison) and _has_total(constraint.left, constraint.right):
+        if not _has_total(*constraint.expressions()):
+            own.append(constraint)
+        elif isinstance(constraint, Comparison):
             budgets.append(_budget(constraint))
         else:
-            own.append(constraint)
+            raise InputError(
+                f"The constraint {constraint} joins or negates a limit on a total. List each such "
+                "limit by itself, and for either-or, allocate once under each."
+            )
     return own, budgets
 
 
@@ -73,7 +78,7 @@ def _budget(comparison: Comparison) -> Budget:
 
 
 def _has_total(*expressions: Expression) -> bool:
-    return any(isinstance(term, Total) for e in expressions for term in e.terms)
+    return any(isinstance(term, Total) for e in expressions for term in e.leaves())
 
 
 def _for_one_row(expression: Expression, subject: str) -> Expression:
@@ -82,8 +87,8 @@ def _for_one_row(expression: Expression, subject: str) -> Expression:
     for term, coefficient in expression.terms.items():
         if not isinstance(term, Total) or _has_total(term.expression):
             raise InputError(
-                f"{subject} mixes totals with other terms. It must be a weighted sum of totals, "
-                "none of them inside another, as in total(a) <= 0.5 * total(b) + 100."
+                f"{subject} must be a weighted sum of totals, none of them inside another. "
+                "Multiply a ratio out, as in total(a) <= 0.5 * total(b) + 100."
             )
         share += coefficient * term.expression
     return share
