@@ -19,6 +19,7 @@ nav:
   - Timings of embed: benchmarks/embedding.md
   - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
   - Timings of counterfactuals: benchmarks/counterfactuals.md
+  - Timings of sensitivity and monotonicity: benchmarks/verification.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

@@ -113,8 +113,8 @@ def warm_up() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="has verification/ and sensitivity/ in it")
     parser.add_argument("part", choices=["across", "effects", "monotone"])
-    parser.add_argument("--data", type=Path, help="has verification/ and sensitivity/ in it")
     parser.add_argument("--models", default="*", help="a pattern for the names, for `across`")
     given = parser.parse_args()
     warm_up()

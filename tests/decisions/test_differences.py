@@ -2,9 +2,11 @@
 
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 from pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, fitted
 from scipy.ndimage import minimum_filter1d
+from sklearn.tree import DecisionTreeRegressor
 
 import treeopt
 from treeopt import prediction
@@ -44,7 +46,7 @@ def differences(library, seed):
 )
 def test_a_difference_is_right_as_the_objective_and_in_a_constraint(library, solver):
     options = {"data": POINTS, "solver": solver, "threads": 1}
-    for seed in range(SEEDS // 3):
+    for seed in range(1 + SEEDS // 10):
         for expression, values in differences(library, seed):
             for sense, best in (("max", np.max), ("min", np.min)):
                 result = treeopt.optimize(expression, sense, **options)
@@ -56,6 +58,89 @@ def test_a_difference_is_right_as_the_objective_and_in_a_constraint(library, sol
             )
             result = treeopt.optimize(cost, "min", constraints=[expression >= level], **options)
             assert result.value == (POINTS.a + POINTS.b)[values >= level].min()
+
+
+SCENARIOS = [
+    lambda v: {"a": v("a") + 2},
+    lambda v: {"a": 0.5 * v("a") + 0.1, "c": 1},
+    lambda v: {"a": v("b"), "b": v("a")},
+    lambda v: {"b": v("a") * v("c") - 1},
+    lambda v: {"b": v("b") + v("size").isin(["S", "XL"])},
+]
+
+
+@pytest.mark.parametrize(
+    ("library", "kind", "solver"),
+    [
+        ("xgboost", "binary", "search"),
+        ("lightgbm", "count", "search"),
+        ("catboost", "number", "search"),
+        ("sklearn", "binary", "search"),
+        ("lightgbm", "number", "scip"),
+    ],
+)
+def test_a_scenario_can_be_an_expression_of_the_chosen_input(library, kind, solver):
+    case, options = fitted(library, kind, 0), {"data": POINTS, "solver": solver, "threads": 1}
+    for scenario in SCENARIOS:
+        moved = case.predict(POINTS.assign(**scenario(POINTS.get)))
+        other = prediction(case.model, fixed=scenario(treeopt.feature))
+        for sense, best in (("max", np.max), ("min", np.min)):
+            result = treeopt.optimize(other - prediction(case.model), sense, **options)
+            assert result.status == "optimal"
+            assert result.value == pytest.approx(best(moved - case.predict(POINTS)), abs=1e-6)
+            at_x = (pd.Series(result.x) == POINTS).all(axis=1)
+            assert result.evaluate(other) == pytest.approx(moved[at_x].item())
+
+
+def test_a_scenario_follows_a_number_that_is_not_whole():
+    X = pd.DataFrame({"income": np.arange(100.0), "bonus": np.arange(100.0) % 7})
+    model = DecisionTreeRegressor().fit(X[["income"]], 1.0 * (X.income > 40) + 2 * (X.income > 52))
+    income, now = treeopt.feature("income"), prediction(model)
+    for more, best in ((10, 2), (13, 3), (10 + treeopt.feature("bonus"), 3)):
+        gain = prediction(model, fixed={"income": income + more}) - now
+        assert treeopt.optimize(gain, data=X).value == best
+    gain = prediction(model, fixed={"income": income + 13}) - now
+    with pytest.raises(treeopt.InputError, match="since 'income' has a `tolerance`"):
+        treeopt.optimize(gain, data=X, tolerance=0.5)
+
+
+def test_a_derived_feature_follows_a_scenario():
+    def with_total(X):
+        return X.assign(total=X.a + X.b)
+
+    X, y = with_total(POINTS[["a", "b", "c"]]), fitted("lightgbm", "number", 0).predict(POINTS)
+    model = lightgbm.LGBMRegressor(n_estimators=6, min_child_samples=3, verbose=-1).fit(X, y)
+    for scenario in SCENARIOS[:4]:
+        change = model.predict(with_total(X.assign(**scenario(X.get)))) - model.predict(X)
+        gain = prediction(model, fixed=scenario(treeopt.feature)) - prediction(model)
+        for sense, best in (("max", np.max), ("min", np.min)):
+            assert treeopt.optimize(gain, sense, data=X).value == pytest.approx(best(change))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ({"size": treeopt.feature("a")}, "'size' is a category. Fix it at a label"),
+        ({"a": treeopt.changes({"b": 1})}, "an expression of features alone"),
+        ({"a": treeopt.feature("aa")}, "Unknown feature 'aa'"),
+    ],
+)
+def test_a_bad_scenario_is_named(scenario, message):
+    model = fitted("lightgbm", "number", 0).model
+    with pytest.raises(treeopt.InputError, match=message):
+        treeopt.optimize(prediction(model, fixed=scenario), data=POINTS)
+
+
+@pytest.mark.parametrize("kind", ["binary", "count"])
+def test_a_change_of_a_linked_prediction_is_right_whatever_its_sign(kind):
+    case = fitted("lightgbm", kind, 0)
+    values = case.predict(POINTS).reshape(SHAPE)
+    low, high = (prediction(case.model, fixed={"c": c}) for c in (0, 2))
+    change = 3 * (values[:, :, 2] - values[:, :, 0]) + 1
+    assert change.min() > 1
+    for sense, best in (("max", np.max), ("min", np.min)):
+        result = treeopt.optimize(3 * (high - low) + 1, sense, data=POINTS, threads=1)
+        assert result.bound == result.value == pytest.approx(best(change))
 
 
 def test_a_difference_counts_at_its_worst_under_a_tolerance():

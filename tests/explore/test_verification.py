@@ -28,6 +28,10 @@ def draw_options(case, random):
     constraints = [
         (feature("a") + feature("b") <= 6, POINTS.a + POINTS.b <= 6),
         (feature("b") >= 1, POINTS.b >= 1),
+        (
+            (feature("a") * feature("c") <= 4) | (feature("b") == 0),
+            (POINTS.a * POINTS.c <= 4) | (POINTS.b == 0),
+        ),
         (feature("c") + feature("size").isin(["L"]) >= 1, POINTS.c + (POINTS["size"] == "L") >= 1),
         (treeopt.prediction(other.model) >= 0, other.predict(POINTS) >= 0),
         (treeopt.changes({"a": 2, "c": 1}) <= 1, (POINTS.a == 2) | (POINTS.c == 1)),
@@ -36,7 +40,7 @@ def draw_options(case, random):
     options["constraints"] = [constraints[index][0] for index in chosen]
     for index in chosen:
         allowed &= constraints[index][1]
-    tied = [["a", "b"], [], ["c", "size"], list(POINTS), ["a", "c"]]
+    tied = [["a", "b"], [], ["a", "b", "c"], ["c", "size"], list(POINTS), ["a", "c"]]
     return options, np.asarray(allowed), {name for index in chosen for name in tied[index]}
 
 
@@ -53,16 +57,14 @@ def check_witness(case, result, names, allowed, raw):
 
 def each_draw(library, kind):
     for seed in range(SEEDS):
-        case, random = fitted(library, kind, seed % 2), np.random.default_rng([seed, len(kind)])
+        case, random = (
+            fitted(library, kind, seed % 2),
+            np.random.default_rng([seed, *f"{library}{kind}".encode()]),
+        )
         options, allowed, tied = draw_options(case, random)
-        options["raw"] = raw = bool(random.random() < 0.3) and RAW
+        options["raw"] = raw = bool(random.random() < 0.3)
         values = np.where(allowed, case.predict(POINTS, raw), np.nan).reshape(SHAPE)
-        if not raw and kind == "multiclass" and library != "forest" and not RAW:
-            continue
         yield case, random, options, allowed, tied, values
-
-
-RAW = False
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
@@ -152,6 +154,29 @@ def test_missing_counts_for_sensitivity_where_it_is_allowed_but_has_no_place_in_
     assert effect.value == pytest.approx(13)
     assert np.isnan(effect.x[0]["größe"])
     assert monotonicity(model, "größe", data=X, allow_missing="größe").holds is True
+
+
+def test_derived_features_and_dummies_move_with_the_compared_feature():
+    def with_columns(X):
+        is_small = X["size"].isin(["S", "M"])
+        more = {"total": X.a + X.b, "small": 1 * is_small, "large": 1 * ~is_small}
+        return X.drop(columns="size").assign(**more)
+
+    X, y = with_columns(POINTS), fitted("lightgbm", "number", 0).predict(POINTS)
+    model = lightgbm.LGBMRegressor(n_estimators=6, min_child_samples=3, verbose=-1).fit(X, y)
+    values = model.predict(X).reshape(SHAPE)
+    options = {"data": X, "threads": 1}
+    for name, axis in (("a", 0), ("small", 3), ("large", 3)):
+        effect = sensitivity(model, name, **options)
+        assert effect.value == pytest.approx(np.ptp(values, axis=axis).max())
+        assert len(effect.to_input().merge(X.drop_duplicates())) == 2
+    fall = monotonicity(model, "a", **options)
+    assert fall.value == pytest.approx((np.maximum.accumulate(values) - values).max())
+    fall = monotonicity(model, "large", **options)
+    assert fall.value == pytest.approx((values[..., 0] - values[..., 3]).max())
+    with pytest.raises(treeopt.InputError, match=r"only in 'total', since total = a \+ b"):
+        sensitivity(model, "total", **options)
+    assert sensitivity(model, "total", derived={}, **options).value > 0
 
 
 def test_a_limit_leaves_the_question_open():

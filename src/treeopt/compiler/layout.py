@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -196,7 +197,9 @@ def _score_bases(outputs: Sequence[ModelOutput]) -> dict[Source, np.ndarray]:
     wanted: dict[Source, list[np.ndarray]] = {}
     for output in outputs:
         definition, count = output.definition, len(output.source.fitted.ensemble.base)
-        needs = [definition.weights] if definition.softmax is None else list(np.eye(count))
+        # One class's raw score is checked through its probability, which takes all the scores.
+        is_softmax = replace(output, raw=False).definition.softmax is not None
+        needs = list(np.eye(count)) if is_softmax else [definition.weights]
         wanted.setdefault(output.source, []).extend(needs)
     bases = {}
     for source, combinations in wanted.items():

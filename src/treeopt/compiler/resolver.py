@@ -43,6 +43,7 @@ from treeopt.expressions.algebra import (
 from treeopt.expressions.terms import (
     Deviation,
     Function,
+    Input,
     Member,
     Nearness,
     Prediction,
@@ -136,6 +137,10 @@ class Resolver:
         fitted, tolerances = self.space.fitted(model), self.tolerances
         pinned = self.copies_for(fitted)
         for index, value in by_index(self.space, dict(fixed), "fixed").items():
+            if isinstance(value, Expression) and value.terms:
+                pinned[index] = self.derived_copy(index, self._scenario(index, value))
+                continue
+            value = value.number if isinstance(value, Expression) else value
             encoded = self.space.encode(index, value)
             pin = (index, np.nan if np.isnan(encoded) else encoded)  # one NaN, equal to itself
             if pin not in self.pins:
@@ -154,6 +159,25 @@ class Resolver:
         other.relations = tuple(relations)
         other.derived = {index: own for index, own in self.derived.items() if index not in dropped}
         return other
+
+    def _scenario(self, index: int, expression: Expression) -> Formula:
+        """What one prediction reads in place of a feature."""
+        name = self.space.names[index]
+        if self.space.features[index].categories is not None:
+            raise InputError(f"{name!r} is a category. Fix it at a label, not at {expression}.")
+        if not all(isinstance(term, Input | Member) for term in expression.leaves()):
+            raise InputError(
+                f"A prediction can fix {name!r} at an expression of features alone, as in "
+                f"treeopt.feature({name!r}) + 10, but not at {expression}."
+            )
+        formula = self.formula(expression)
+        if deviating := formula.features.intersection(self.tolerances.feature.tolist()):
+            raise InputError(
+                f"A prediction cannot fix {name!r} at {expression}, since "
+                f"{self.space.names[min(deviating)]!r} has a `tolerance`. Give the other features "
+                "theirs by name, or fix it at a number."
+            )
+        return formula
 
     def completed(self, x: np.ndarray) -> np.ndarray:
         """One input of the space's features, followed by its pins. There must be no tolerances."""

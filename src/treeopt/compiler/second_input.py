@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from treeopt.adapters import Fitted
-from treeopt.compiler.distance import DistanceTerm
+from treeopt.compiler.distance import Distance, DistanceTerm
 from treeopt.compiler.domain import Limits
-from treeopt.compiler.formulas import Formula, Membership, ModelOutput, Part, Requirement
+from treeopt.compiler.formulas import Formula, ModelOutput, Part, Requirement
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
+from treeopt.errors import InputError
 from treeopt.expressions.algebra import Constraint
 from treeopt.expressions.terms import Deviation, Input, Member, Nearness, Term
 
@@ -31,15 +32,25 @@ class TwoInputs:
     ----------
     first, second : Resolver
     copies : dict
-        The copy of each feature in which the inputs may differ.
+        The copy of each feature in which the inputs may differ: the given ones, and then those
+        that follow from them.
     """
 
     def __init__(self, space: Space, limits: Limits, features: Sequence[int]) -> None:
-        self.copies = {index: len(space.features) + k for k, index in enumerate(features)}
+        derived = Resolver(space).derived
+        features = [*features, *_following(space, derived, features)]
+        self.copies = copies = {index: len(space.features) + k for k, index in enumerate(features)}
         self._space = _SpaceWithCopies(space, features)
         self._limits = self._with_copies(limits)
         self.first = Resolver(space, Tolerances.none(self._space))
-        self.second = _SecondResolver(self.first, self.copies)
+        for index in derived.keys() & copies.keys():
+            self.first.derived[copies[index]] = derived[index].renamed(copies)
+        self.first.relations += tuple(
+            own._replace(dummies=tuple(copies.get(index, index) for index in own.dummies))
+            for own in space.relations
+            if copies.keys() & own.dummies
+        )
+        self.second = _SecondResolver(self.first, self._space, copies)
 
     def of_second(self, constraint: Constraint) -> list[Requirement]:
         """What it takes for the second input to meet a constraint that the first meets."""
@@ -69,10 +80,32 @@ class TwoInputs:
 
         return limits._replace(
             bounds=keyed(limits.bounds),
+            fixed=keyed(limits.fixed),
             integer=tuple(keyed(dict.fromkeys(limits.integer))),
             allow_missing=tuple(keyed(dict.fromkeys(limits.allow_missing))),
             step=keyed(limits.step),
         )
+
+
+def _following(space: Space, derived: Mapping[int, Formula], features: Sequence[int]) -> list[int]:
+    """The other features that change with some, which must themselves be able to change."""
+    following: list[int] = []
+    for relation in space.relations:
+        given = [index for index in (relation.feature, *relation.dummies) if index in features]
+        if relation.feature is not None:
+            is_free = not derived[relation.feature].features.isdisjoint([*features, *following])
+            following += [relation.feature] * (is_free and not given)
+        elif len(given) == 1 and len(relation.dummies) == 2 and relation.is_complete:
+            is_free = True
+            following += set(relation.dummies).difference(given)
+        else:
+            is_free = len(given) > 1 or not relation.is_complete
+        if given and not is_free:
+            raise InputError(
+                f"Two inputs cannot differ only in {space.names[given[0]]!r}, since {relation}. "
+                "Name the features that it is tied to, or pass derived={} to let it differ alone."
+            )
+    return following
 
 
 @dataclass(frozen=True)
@@ -113,14 +146,16 @@ class _SpaceWithCopies(Space):
 class _SecondResolver(Resolver):
     """Reads the copies in place of their features. Whatever reads none is the first input's own."""
 
-    def __init__(self, first: Resolver, copies: dict[int, int]) -> None:
-        super().__init__(first.space, first.tolerances)
-        self.pins, self._sources = first.pins, first._sources
+    def __init__(self, first: Resolver, space: Space, copies: dict[int, int]) -> None:
+        vars(self).update(vars(first), space=space, _parts={}, _requirements={})
         self._first, self._copies = first, copies
 
     def copies_for(self, fitted: Fitted) -> dict[int, int]:
         columns = self.space.columns(fitted)
         return {index: own for index, own in self._copies.items() if index in columns}
+
+    def derived_copy(self, index: int, formula: Formula) -> int:
+        return super().derived_copy(index, formula.renamed(self._copies))
 
     def _nearness(self, nearness: Nearness) -> Formula:
         (output,) = self._first._nearness(nearness).outputs
@@ -130,12 +165,15 @@ class _SecondResolver(Resolver):
     def _resolve(self, term: Term) -> Part | Formula:
         if not isinstance(term, Input | Member | Deviation):
             return super()._resolve(term)
-        part, copies = self._first._part(term), self._copies
-        if isinstance(part, Membership):
-            return replace(part, feature=copies.get(part.feature, part.feature))
+        part = self._first._part(term)
+        if isinstance(part, Distance):
+            rows = tuple(map(self._moved, part.rows))
+            return part if rows == part.rows else replace(part, rows=rows)
         if isinstance(part, DistanceTerm):
-            moved = np.array(
-                [copies.get(index, index) for index in part.features.tolist()], np.intp
-            )
-            return part if (moved == part.features).all() else replace(part, features=moved)
-        return copies.get(part, part)
+            return self._moved(part)
+        (moved,) = Formula({part: 1.0}).renamed(self._copies).parts
+        return moved
+
+    def _moved(self, term: DistanceTerm) -> DistanceTerm:
+        moved = np.array([self._copies.get(i, i) for i in term.features.tolist()], np.intp)
+        return term if (moved == term.features).all() else replace(term, features=moved)

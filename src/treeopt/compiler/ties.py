@@ -108,12 +108,13 @@ def tying(
     own = slice(*problem.cells.start[feature : feature + 2])
     low, high = narrower.cells.low[own], narrower.cells.high[own]
     is_open = narrower.allowed[own] & ~np.isnan(low)
-    if has_slope(problem)[feature] or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
+    is_read = has_slope(problem)[feature] or feature in layout.derived_parts
+    if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
     else:
         margin = margin and _margin(layout, narrower, feature, formula, margin)
         low, high = _moved_inwards(layout, feature, low, high, is_open, margin)
-        spare = 0.0 if margin else share * np.fmax(np.abs(low), np.abs(high))
+        spare = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
         limits = [np.where(is_open, low - spare, least), np.where(is_open, high + spare, most)]
         limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
     formulas = []

@@ -85,13 +85,15 @@ class Expression:
         return is_alone and coefficient == 1 and not is_operator
 
     def leaves(self) -> Iterator[Term]:
-        """The terms, with those of its operands in place of each function."""
+        """The terms, with its operands' in place of each function, and those of any scenario."""
         for term in self.terms:
             if isinstance(term, Function):
                 for operand in term.operands:
                     yield from operand.leaves()
             else:
                 yield term
+            for _, value in term.fixed if isinstance(term, Prediction) else ():
+                yield from value.leaves() if isinstance(value, Expression) else ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name, operands = ufunc.__name__, [as_operand(own) for own in inputs]

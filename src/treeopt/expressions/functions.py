@@ -63,7 +63,8 @@ def prediction(
         its positive class.
     fixed : dict, optional
         ``{feature: value}`` that this prediction alone sees in place of the chosen input, so
-        that one model can stand for several scenarios.
+        that one model can stand for several scenarios. A value may be an expression of the chosen
+        features, such as ``feature("income") + 10``, and may then lie beyond the bounds.
     name : str, optional
         What results and errors call it. By default, the model's class.
     raw : bool, default=False

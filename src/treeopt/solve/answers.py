@@ -19,6 +19,7 @@ from treeopt.core.tolerances import (
     SUM_ROUNDING,
 )
 from treeopt.errors import SolverError
+from treeopt.problem.bounds import row_top
 from treeopt.problem.cells import cell_mask, has_slope
 from treeopt.problem.forest import evaluate, scores_at
 from treeopt.problem.graph import is_nonlinear
@@ -119,7 +120,7 @@ def as_answer(task: Task, outcome: Outcome, checked: Checked | None) -> Answer:
     """The answer for an outcome, whose point, if it has one, has passed its check."""
     objective, bound = task.objective, outcome.bound
     if bound == math.inf:
-        bound = objective.top(task.units.problem)
+        bound = row_top(task.units.problem, 0)
     bound = objective.to_user(bound) if bound > -math.inf else objective.sign * bound
     counts = outcome.nodes, outcome.generated_constraints
     if checked is None:

@@ -5,9 +5,6 @@ import numpy as np
 from treeopt.compiler.formulas import Formula
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
-from treeopt.problem.bounds import row_top
-from treeopt.problem.solver import Solver
-from treeopt.problem.structure import Problem
 
 
 class Objective:
@@ -24,14 +21,6 @@ class Objective:
     def signed(self) -> Formula:
         """The formula with the sign at which more is better."""
         return self.formula.times(self.sign)
-
-    def solver(self, solver: Solver) -> Solver:
-        """A solver of this objective, made from one that maximises row 0."""
-        return solver
-
-    def top(self, problem: Problem) -> float:
-        """A cheap bound on what that solver maximises."""
-        return row_top(problem, 0)
 
     def to_user(self, row: float) -> float:
         return self.sign * float(row) + 0.0

@@ -19,6 +19,7 @@ from treeopt.problem.forest import evaluate
 from treeopt.problem.solver import PreparedSolver, Solver
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import NO_FEATURES, Answer, Checked, as_answer, check_one, check_points
+from treeopt.solve.change import ChangeSolver
 from treeopt.solve.corrections import Corrections
 from treeopt.solve.far_ends import ScaleByScale
 from treeopt.solve.nonlinear.solver import NonlinearSolver
@@ -185,7 +186,7 @@ class PreparedTask:
     def _prepare(self, problem: Problem) -> PreparedSolver:
         task = self.task
         linear = task.layout.cancelling(WithoutOutliers(self.solver))
-        solver = task.objective.solver(NonlinearSolver(linear))
+        solver: Solver = ChangeSolver(NonlinearSolver(linear))
         if task.adversaries is not None:
             solver = RobustSolver(solver, task.adversaries, task.units)
         return ScaleByScale(solver, task.units.sizes, task.close_ends).prepare(problem)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 
+from treeopt.compiler.formulas import Formula, Requirement
 from treeopt.compiler.space import Space
 from treeopt.core.run import Status
 from treeopt.core.tolerances import SUM_ROUNDING
@@ -14,7 +16,9 @@ from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.explore.verification.pair import NO_OBJECTIVE, Pair
 from treeopt.explore.verification.result import Monotonicity
+from treeopt.explore.verification.softmax import SoftmaxRise
 from treeopt.explore.verification.steps import Order, PreparedSteps, with_order
+from treeopt.expressions import functions
 from treeopt.problem.bounds import score_spans
 from treeopt.solve.answers import Answer
 from treeopt.solve.options import Options
@@ -36,7 +40,8 @@ def monotonicity(
 
     A *step* takes the feature across one threshold, and keeps the other features as they are.
     Under a constraint that ties the feature to others, such as `near`, the values in between may
-    be ruled out, so a step is then any move between two allowed inputs.
+    be ruled out, so a step is then any move between two allowed inputs. The same goes for a
+    feature from which others are derived, and those move with it.
 
     Parameters
     ----------
@@ -78,27 +83,33 @@ class _WrongSteps:
     """The steps in which the prediction, times `sign`, rises."""
 
     def __init__(self, pair: Pair, sign: float) -> None:
-        self._pair, self._sign = pair, sign
-        ((feature, copy),) = pair.inputs.copies.items()
-        self._codes = _ordered_codes(pair.space, feature)
+        self._pair, self._sign, (feature,), copies = pair, sign, pair.features, pair.inputs.copies
+        self._ranks = _ranks(pair.space, feature)
+        # What is derived from a number changes within its cells too, so values must be compared.
+        is_part = any(feature in own.features for own in pair.inputs.first.derived.values())
+        self._is_by_value = is_part and self._ranks is None
         tying = {r.constraint for r in pair.of_second if not r.formula.is_bound}
+        if self._is_by_value:
+            own = functions.feature(pair.space.names[feature])
+            rise = Formula({copies[feature]: 1.0, feature: -1.0})
+            pair.requirements.append(Requirement(own <= own, rise))
         loose = [r for r in pair.requirements if r.constraint not in tying]
         self._is_tied, self._loose = bool(tying), pair.task(NO_OBJECTIVE, loose)
         assert self._loose.problem is not None
-        self._order = Order.of(self._loose.problem, feature, copy, self._codes)
-        forest = pair.layout.forest
-        spans = score_spans(forest, np.eye(len(forest.base)))
-        self._noise = SUM_ROUNDING * float(np.abs(spans).max())
+        self._order = Order.of(self._loose.problem, feature, copies[feature], self._ranks)
 
     def largest(self) -> Answer:
         pair = self._pair
         answer = _HOLDS
-        if self._order.cells.shape[1] > 1 and (status := self._first()) != Status.INFEASIBLE:
+        if (status := self._first()) != Status.INFEASIBLE:
             if not status.is_conclusive:
                 return Answer(status, 0.0, math.inf)
-            task = pair.task(pair.rise(self._sign), pair.requirements)
-            run = replace(pair.series.next_run(), cutoff=0.0)
-            answer = self._prepared(task, self._is_tied).solve(run)
+            prepare = partial(self._prepared, is_tied=self._is_tied)
+            if pair.is_softmax:
+                answer = SoftmaxRise(pair, self._sign, prepare).solve()
+            else:
+                task = pair.task(pair.rise(self._sign), pair.requirements)
+                answer = prepare(task).solve(replace(pair.series.next_run(), cutoff=0.0))
         if answer.value > 0:
             return answer
         if answer.status not in (Status.OPTIMAL, Status.INFEASIBLE):
@@ -108,21 +119,27 @@ class _WrongSteps:
 
     def _first(self) -> Status:
         """Look for any wrong step of the scores, whatever the link and the tying constraints."""
+        if self._order.cells.shape[1] < 2 and not self._is_by_value:
+            return Status.INFEASIBLE
+        forest = self._pair.layout.forest
+        noise = SUM_ROUNDING * float(np.abs(score_spans(forest, np.eye(len(forest.base)))).max())
         for lead in self._pair.leads(self._loose, self._sign):
-            found = self._prepared(lead, False).engine.solve(self._pair.any_above(self._noise))
+            found = self._prepared(lead, False).engine.solve(self._pair.any_above(noise))
             if found.status != Status.INFEASIBLE:
                 return found.status
         return Status.INFEASIBLE
 
     def _prepared(self, task: Task, is_tied: bool) -> PreparedTask:
-        solver = self._pair.series.solver
-        if is_tied or self._codes is not None:
+        solver, is_tied = self._pair.series.solver, is_tied or len(self._pair.inputs.copies) > 1
+        if self._is_by_value:
+            return PreparedTask(task, solver)
+        if is_tied or self._ranks is not None:
             return PreparedTask(with_order(task, self._order, is_next=not is_tied), solver)
         return PreparedSteps(task, solver, self._order)
 
 
-def _ordered_codes(space: Space, feature: int) -> np.ndarray | None:
-    """A category's codes from its lowest label to its highest; None for a number."""
+def _ranks(space: Space, feature: int) -> np.ndarray | None:
+    """The place of each of a category's labels in their order; None for a number."""
     name, labels = space.features[feature][:2]
     if labels is None:
         return None
@@ -132,4 +149,4 @@ def _ordered_codes(space: Space, feature: int) -> np.ndarray | None:
             "in it. Make that column of `data` an ordered pandas Categorical, or measure its "
             f"effect with sensitivity(model, [{name!r}])."
         )
-    return ranks.argsort()
+    return ranks

@@ -19,7 +19,6 @@ from treeopt.explore.verification.result import Witness
 from treeopt.expressions.functions import prediction
 from treeopt.problem.graph import scaled
 from treeopt.solve.answers import Answer
-from treeopt.solve.change import CURVES, Change
 from treeopt.solve.objectives import Objective, as_objective
 from treeopt.solve.prepared import PreparedTask
 from treeopt.solve.task import Task, read_statement
@@ -32,6 +31,8 @@ class Pair:
 
     Attributes
     ----------
+    features : list of int
+        Those that the user named.
     outputs : tuple of ModelOutput
         The prediction at the first input, and at the second.
     requirements : list of Requirement
@@ -50,13 +51,12 @@ class Pair:
                 "`tolerance` does not apply when two inputs are compared, since every allowed "
                 "input is covered already. To cover deviations beyond those, widen `bounds`."
             )
-        scale: dict[str, Any] = {"raw": True} if raw else {}
-        self.expression = prediction(model, arguments.pop("output", None), **scale)
+        self.expression = prediction(model, arguments.pop("output", None), raw=raw)
         self._statement = statement = read_statement(self.expression, **arguments)
         self.space = statement.space
-        indices = list(dict.fromkeys(self.space.index(key, argument) for key in features))
-        self._check_can_differ(indices, statement.limits.fixed)
-        self.inputs = TwoInputs(self.space, statement.limits, indices)
+        self.features = list(dict.fromkeys(self.space.index(key, argument) for key in features))
+        self._check_can_differ(statement.limits.fixed)
+        self.inputs = TwoInputs(self.space, statement.limits, self.features)
         resolvers = self.inputs.first, self.inputs.second
         self._formulas = [own.formula(self.expression) for own in resolvers]
         self.outputs = tuple(output for own in self._formulas for output in own.outputs)
@@ -78,8 +78,6 @@ class Pair:
     def rise(self, sign: float = 1.0) -> Objective:
         """By how much the prediction rises from the first input to the second, times `sign`."""
         low, high = self.outputs[:: int(sign)]
-        if high.definition.softmax is None and high.definition.link in CURVES:
-            return Change(self.layout, high, low)
         return as_objective(self.layout, Formula({high: 1.0, low: -1.0}), 1.0)
 
     def leads(self, task: Task, sign: float = 1.0) -> Iterator[Task]:
@@ -99,10 +97,20 @@ class Pair:
             rows.weights[0] = weights
             yield replace(task, problem=task.problem._replace(rows=rows))
 
-    def any_above(self, cutoff: float) -> Run:
-        """The limits of a solve that asks only whether some input beats the cutoff."""
+    def any_above(self, cutoff: float, is_enough: bool = True) -> Run:
+        """The limits of a solve for any input that beats the cutoff, or else for the best."""
         run = self.series.next_run()
-        return replace(run, gap=0.0, absolute_gap=0.0, cutoff=cutoff, first_feasible=True)
+        return replace(run, gap=0.0, absolute_gap=0.0, cutoff=cutoff, first_feasible=is_enough)
+
+    @property
+    def is_softmax(self) -> bool:
+        return self.outputs[0].definition.softmax is not None
+
+    def change(self, answer: Answer) -> float:
+        """By how much the model's own prediction is higher at an answer's second input."""
+        assert answer.evaluator is not None
+        first, second = (answer.evaluator.part(output)[0] for output in self.outputs)
+        return float(second - first)
 
     def check_feasible(self) -> None:
         """Raise if the constraints leave no input, as anything would hold of none."""
@@ -122,11 +130,12 @@ class Pair:
         predictions = [float(answer.evaluator.part(output)[0]) for output in self.outputs]
         source, x = self.outputs[0].source, self.inputs.rows(answer.point.x)
         rows = source.fitted.to_input(source.encoded(x))
-        return Witness(self.space.features, self.layout.kinds, x, rows, predictions)
+        features, kinds = self.space.features, self.layout.kinds
+        return Witness(features, kinds, x, rows, predictions, list(self.inputs.copies))
 
-    def _check_can_differ(self, indices: list[int], fixed: Mapping[Any, Any]) -> None:
+    def _check_can_differ(self, fixed: Mapping[Any, Any]) -> None:
         held, read = set(map(self.space.find, fixed)), self.space.columns(self.space.models[0][1])
-        for index in indices:
+        for index in self.features:
             name = self.space.names[index]
             if index not in read:
                 raise InputError(f"The model does not read {name!r}, so that has no effect on it.")

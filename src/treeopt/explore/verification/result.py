@@ -28,6 +28,7 @@ class Witness(NamedTuple):
     x: np.ndarray  # (2, features) encoded; the problem's copies follow the features
     rows: Any  # the same in the form that the model takes
     predictions: list[float]
+    differing: list[int]  # the features in which they may differ
 
 
 class _Comparison:
@@ -61,7 +62,7 @@ class _Comparison:
         """The two inputs as two rows, after a column "prediction". `prefix` is as elsewhere."""
         from treeopt.explore.frames import answer_frame
 
-        features, kinds, x, _, predictions = self._pair()
+        features, kinds, x, _, predictions, _ = self._pair()
         return answer_frame(
             {"prediction": predictions}, features, kinds, x[:, : len(features)], prefix
         )
@@ -86,11 +87,12 @@ class _Comparison:
         if self._witness is None:
             return report.Summary(self._headline, [], [])
         first, second = self.x
+        names = [self._witness.features[index].name for index in self._witness.differing]
         table: report.Table = [("", "first", "second")]
-        table += [tuple(map(report.short_text, (k, first[k], second[k]))) for k in self.features]
+        table += [tuple(map(report.short_text, (k, first[k], second[k]))) for k in names]
         table.append(("prediction", *(f"{value:.6g}" for value in self.predictions)))
         note = "The other features are the same in both; see to_frame()."
-        return report.Summary(self._headline, [table], [note] * (len(first) > len(self.features)))
+        return report.Summary(self._headline, [table], [note] * (len(first) > len(names)))
 
 
 class Sensitivity(_Comparison):

@@ -15,6 +15,7 @@ from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.explore.verification.pair import NO_OBJECTIVE, Pair
 from treeopt.explore.verification.result import Sensitivity
+from treeopt.explore.verification.softmax import SoftmaxRise
 from treeopt.solve.answers import Answer
 from treeopt.solve.options import Options
 from treeopt.solve.task import Task
@@ -62,7 +63,7 @@ def sensitivity(
         pair = Pair(series, model, keys, "features", raw)
         answer = _greatest(pair) if across is None else _crossing(pair, *across)
         series.note(answer.status)
-        names = [pair.space.names[index] for index in pair.inputs.copies]
+        names = [pair.space.names[index] for index in pair.features]
         result = Sensitivity(names, answer, pair.witness(answer), across)
     return series.finish(result)
 
@@ -80,8 +81,11 @@ def _read_across(across: Any) -> tuple[float, float]:
 
 def _greatest(pair: Pair) -> Answer:
     """Either input may be the higher one, so the greatest rise is the greatest change."""
-    prepared = pair.series.prepare(pair.task(pair.rise(), pair.requirements))
-    answer = prepared.solve(pair.series.next_run())
+    if pair.is_softmax:
+        answer = SoftmaxRise(pair, 1.0, pair.series.prepare).solve()
+    else:
+        prepared = pair.series.prepare(pair.task(pair.rise(), pair.requirements))
+        answer = prepared.solve(pair.series.next_run())
     if answer.point is None:
         pair.fail(answer.status)
     return answer
@@ -99,9 +103,8 @@ def _crossing(pair: Pair, low: float, high: float) -> Answer:
         found = pair.series.prepare(anywhere).engine.solve(pair.any_above(rise))
         if (status := found.status).is_conclusive and found.point is not None:
             answer = pair.series.prepare(lead).solve(pair.any_above(rise))
-            if answer.evaluator is not None and answer.point is not None:
-                first, second = (answer.evaluator.part(output)[0] for output in pair.outputs)
-                status, value = Status.FEASIBLE, float(second - first)
+            if answer.point is not None:
+                status, value = Status.FEASIBLE, pair.change(answer)
                 return answer._replace(status=status, value=value, bound=math.nan)
             status = answer.status
         if status != Status.INFEASIBLE:
@@ -111,8 +114,9 @@ def _crossing(pair: Pair, low: float, high: float) -> Answer:
 
 
 def _least_rise(task: Task) -> float:
-    """A little less than the rise in the score, or the log odds, that the last two rows imply."""
-    first, second = task.row_limits[-2:]
+    """A little less than the rise in the score, or the log odds, that the last two limits imply."""
+    count = len(task.requirements)
+    first, second = task.row_limits[count - 2 : count]
     if first.is_idle or second.is_idle:
         return -math.inf
     ends = np.array([first.constant, -second.constant])

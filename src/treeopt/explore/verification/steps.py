@@ -21,13 +21,13 @@ class Order(NamedTuple):
     cells: np.ndarray  # (2, values)
 
     @classmethod
-    def of(cls, problem: Problem, feature: int, copy: int, codes: np.ndarray | None) -> "Order":
-        """`codes` has those of an ordered category, the lowest first. Missing has no place."""
+    def of(cls, problem: Problem, feature: int, copy: int, ranks: np.ndarray | None) -> "Order":
+        """`ranks` has the place of each label of an ordered category. Missing has no place."""
         start, low = problem.cells.start, problem.cells.low
         own = np.arange(start[feature], start[feature + 1])
         own = own[problem.allowed[own] & ~np.isnan(low[own])]
-        if codes is not None:
-            own = own[np.argsort(codes.argsort()[low[own].astype(np.intp)])]
+        if ranks is not None:
+            own = own[ranks[low[own].astype(np.intp)].argsort()]
         return cls((feature, copy), np.array([own, own - start[feature] + start[copy]]))
 
     def within(self, problem: Problem) -> np.ndarray:
