@@ -141,6 +141,8 @@ def veritas_radius(model: Any, rows: np.ndarray, limit: float) -> Peer:
         try:
             while low < high:
                 middle = (low + high) // 2
+                if len(radii) > 2000:  # A large model does better if the boxes grow from small.
+                    middle = min(middle, 2 * low + len(radii) // 256)
                 reach = radii[middle] + 1e-12
                 found = (found_within(trees, x, reach, deadline) for trees in leads[classes[row]])
                 if (near := next((d for d in found if d < math.inf), None)) is None:
