@@ -84,8 +84,6 @@ def test_every_norm_and_option_matches_enumeration(library, n_classes, seed):
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("question", ["level", "budget", "tolerance", "scip"])
 def test_other_targets_match_enumeration(question, norm, seed):
-    if question == "budget" and norm in (2, "inf"):
-        pytest.skip("`distance` has no such norm")
     turn = NORMS.index(norm) + seed + len(question)
     model, data = fitted(LIBRARIES[turn % 4], 2 + (turn + turn // 4) % 2)
     rng = np.random.default_rng([seed, turn])
@@ -188,6 +186,30 @@ def test_an_input_that_misses_the_target_only_by_rounding_is_no_answer(norm):
         return model.predict_proba(inputs)[:, 1].astype(float) >= level
 
     compare(model, data, rows, [treeopt.prediction(model) >= level], holds, norm=norm)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("relation", ["dummies", "sum"])
+def test_columns_that_agree_in_the_data_agree_in_the_answers(relation, norm):
+    data = fitted("xgboost", 2)[1].dropna()
+    labels = data.age + data.debt + 3 * data.kind.eq("oak") > 6
+    if relation == "dummies":
+        data = pd.get_dummies(data[["age", "debt", "kind"]], dtype=float)
+    else:
+        data = data[["age", "debt"]].assign(total=data.age + data.debt)
+    model = xgboost.XGBClassifier(n_estimators=5, max_depth=3, n_jobs=1).fit(data, labels)
+    every, rows = data.drop_duplicates(), data[:6]
+    advice = treeopt.counterfactuals(model, rows, 1, data=data, norm=norm, immutable="debt")
+    assert advice.distance.eq(0).tolist() == model.predict(rows).astype(bool).tolist()
+    every = every[model.predict(every) == 1]
+    for label, row in rows.iterrows():
+        own = every[every.debt == row.debt]
+        least = np.linalg.norm((own - row) / np.ptp(data.to_numpy(), axis=0), float(norm), axis=1)
+        if len(own):
+            assert advice.distance[label] == pytest.approx(least.min())
+            assert (own == advice.loc[label, data.columns]).all(axis=1).any()
+        else:
+            assert advice.status[label] == "infeasible"
 
 
 def test_a_row_without_an_answer_costs_no_other_row():

@@ -46,19 +46,21 @@ class Finders:
         return [decision for index, decision in enumerate(decisions) if index != own]
 
     def _lay_out(self, own: int) -> _LaidOut | None:
-        """None if some constraint changes within cells, or if no input is left."""
+        """None if some row of the problem is no plain sum over cells, or if no input is left."""
         statement = self._question.opened
         resolver = Resolver(statement.space, statement.tolerances)
         formulas = [f for f in self._question.formulas(resolver) if not f.is_bound]
         parts = [part for formula in formulas for part in formula.flat_parts()]
         decisions = self._rivals(own)
         is_cellwise = all(isinstance(part, ModelOutput | Membership) for part in parts)
-        if not is_cellwise or not (decisions or own == ANY_CLASS):
+        if not is_cellwise or resolver.derived or not (decisions or own == ANY_CLASS):
             return None
         if len(decisions) > 1 and not len(resolver.tolerances.feature):
             decisions = [self._question.decisions[own]]  # Its leads are those of `_leads`, negated.
         task = statement._replace(constraints=[*statement.constraints, *decisions]).task(resolver)
-        return None if task.problem is None else _LaidOut(task, Moves(self._question, task))
+        if task.problem is None or task.problem.rows.operations:
+            return None
+        return _LaidOut(task, Moves(self._question, task))
 
     def _finder(self, own: int, laid_out: _LaidOut | None) -> Nearest | Sloped:
         question, shared, rivals = (

@@ -64,6 +64,7 @@ class Question:
         keys = None if table.is_positional else table.names
         arguments = {**arguments, "constraints": required, "held": (table, keys)}
         statement = read_statement(prediction(model), "min", **arguments)
+        statement = statement._replace(limits=statement.limits._replace(held=()))  # All can change.
         space = self.space = statement.space
         self.fitted = space.fitted(model)
         self._seeks_other_class = target is None

@@ -62,9 +62,11 @@ class Target:
     ) -> np.ndarray:
         """For some inputs, cells of no greater `cost` that are also cheap by `plain` costs."""
         cell = cell.copy()
-        if self.within and not self._problem.rows.softmax:
+        rows, limits = self._problem.rows, self._task.row_limits
+        # Local search knows no softmax, and cannot move two dummies of one category at once.
+        if self.within and not rows.softmax and not self._task.layout.relations:
             # The rows allow for the models' rounding, and these inputs keep clear of it.
-            rounding = [0.0, *(limit.for_link + limit.for_sums for limit in self._task.row_limits)]
+            rounding = [0.0, *(limit.for_link + limit.for_sums for limit in limits)]
             self.within.pull_back(cell, cost, plain, 2 * np.array(rounding))
             return cell
         feature, run = cell_features(self._problem.cells), replace(run, gap=_PULLING_GAP)
