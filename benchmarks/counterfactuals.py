@@ -54,7 +54,9 @@ def timed(options: argparse.Namespace, *arguments: Any, **keywords: Any) -> tupl
     """The frame of `counterfactuals`, and the seconds per row."""
     keywords |= {"threads": 1, "progress": False, "time_limit_each": options.limit}
     seconds: list[float] = []
-    while len(seconds) < 2 or (len(seconds) < 4 and sum(seconds[1:]) < 1):  # The first may compile.
+    model, rows, *rest = arguments
+    treeopt.counterfactuals(model, rows[:QUERIES], *rest, **keywords)  # This may compile.
+    while len(seconds) < 3 and sum(seconds) < 1:
         began = options.clock()
         frame = treeopt.counterfactuals(*arguments, **keywords)
         seconds.append(options.clock() - began)
@@ -330,6 +332,7 @@ def table(options: argparse.Namespace, failures: list[str]) -> None:
             failures.append(f"{name}: the loop's distances differ")
         ratios.append(Ratio(looped / seconds, ""))
         lines.append([name, figure(1000 * seconds), figure(1000 * looped), ratios[-1]])
+        print(*lines[-1], sep=", ", flush=True)
     print_table(["Model", "ms", "Loop, ms", "Ratio"], lines)
 
 

@@ -1,5 +1,6 @@
 """`counterfactuals` against enumeration, and its frames, limits and messages."""
 
+import itertools
 import os
 
 import joblib
@@ -191,14 +192,14 @@ def test_an_input_that_misses_the_target_only_by_rounding_is_no_answer(norm):
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("relation", ["dummies", "sum"])
 def test_columns_that_agree_in_the_data_agree_in_the_answers(relation, norm):
-    data = fitted("xgboost", 2)[1].dropna()
+    data = pd.DataFrame(itertools.product(*GRID.values()), columns=list(GRID))
     labels = data.age + data.debt + 3 * data.kind.eq("oak") > 6
     if relation == "dummies":
         data = pd.get_dummies(data[["age", "debt", "kind"]], dtype=float)
     else:
         data = data[["age", "debt"]].assign(total=data.age + data.debt)
     model = xgboost.XGBClassifier(n_estimators=5, max_depth=3, n_jobs=1).fit(data, labels)
-    every, rows = data.drop_duplicates(), data[:6]
+    every, rows = data.drop_duplicates(), data.sample(6, random_state=0)
     advice = treeopt.counterfactuals(model, rows, 1, data=data, norm=norm, immutable="debt")
     assert advice.distance.eq(0).tolist() == model.predict(rows).astype(bool).tolist()
     every = every[model.predict(every) == 1]
@@ -210,6 +211,8 @@ def test_columns_that_agree_in_the_data_agree_in_the_answers(relation, norm):
             assert (own == advice.loc[label, data.columns]).all(axis=1).any()
         else:
             assert advice.status[label] == "infeasible"
+    rounded = every.assign(**{data.columns[-1]: every.iloc[:, -1] + 0.001})
+    assert treeopt.counterfactuals(model, rounded, 1, data=data, norm=norm).distance.eq(0).all()
 
 
 def test_a_row_without_an_answer_costs_no_other_row():

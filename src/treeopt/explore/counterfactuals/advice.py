@@ -101,6 +101,9 @@ def counterfactuals(
         input_labels(question.space.names, _ABOUT, prefix)
         worker = Worker(question, series.solver, k, run, each)
         table = AnswerTable.blank((given.n_rows, k), len(question.space.names))
+        places = np.flatnonzero(question.has_target()[question.order])
+        table.status[places] = CODES[Status.INFEASIBLE]  # There is no further answer.
+        table.put((places, 0), (CODES[Status.OPTIMAL], 0, 0, question.encoded(places)[:, :-1]))
         solve_rows(series, question, worker, table, n_jobs, in_batches=each > 0)
     if table is None:
         return series.finish(None)

@@ -10,16 +10,18 @@ import numpy as np
 
 from treeopt.compiler.distance import DistanceTerm, read_distance
 from treeopt.compiler.domain import Limits, build_domain
-from treeopt.compiler.formulas import Formula
+from treeopt.compiler.formulas import Evaluator, Formula
 from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import read_tolerance
+from treeopt.compiler.values import by_index
 from treeopt.core.arguments import as_names
 from treeopt.errors import InputError
 from treeopt.expressions.algebra import Constraint, Expression
 from treeopt.expressions.functions import as_constraints, distance, prediction, predicts
 from treeopt.model.labels import listing
 from treeopt.model.table import Table
+from treeopt.solve.answers import meets
 from treeopt.solve.task import Statement, read_statement
 
 ANY_CLASS = -1  # in place of a row's class, when the target is the same for all rows
@@ -138,6 +140,20 @@ class Question:
         """Those of the constraints that all rows share."""
         resolver = resolver or Resolver(self.space)
         return [r.formula for c in self.statement.constraints for r in resolver.requirements(c)]
+
+    def has_target(self) -> np.ndarray:
+        """The rows that are seen to need no change, even if their derived columns are rounded."""
+        resolver = Resolver(self.space, self.statement.tolerances)
+        required = [r for c in self.statement.constraints for r in resolver.requirements(c)]
+        is_whole = self.is_given.all() and not (resolver.pins or len(resolver.tolerances.feature))
+        if self._seeks_other_class or not is_whole:
+            return np.zeros(len(self.values), bool)
+        is_met, evaluator = np.ones(len(self.values), bool), Evaluator(self.values)
+        for index, value in by_index(self.space, self.statement.limits.fixed, "fixed").items():
+            is_met &= self.values[:, index] == self.space.encode(index, value)
+        for requirement in required:
+            is_met &= meets(evaluator, requirement, np.zeros(1))[1]
+        return is_met
 
     def frozen(self, values: np.ndarray) -> np.ndarray:
         """Which values of some rows cannot change. A missing one can neither rise nor fall."""
