@@ -11,7 +11,7 @@ import pandas as pd
 
 from treeopt.core.arguments import as_names
 from treeopt.core.run import Status
-from treeopt.errors import InputError, NoSolutionError, SolverError
+from treeopt.errors import NoSolutionError, SolverError
 from treeopt.explore.allocate.offers import Offers, Stopped
 from treeopt.explore.allocate.plan import Plan, totals_frame
 from treeopt.explore.allocate.rows import RowProblem
@@ -77,8 +77,6 @@ def allocate(
     series, search = _PlanSeries(options), None
     with series.working(), suppress(Stopped):
         given, arguments = Table(contexts, "contexts"), series.arguments
-        if not given.n_rows:
-            raise InputError("`contexts` has no rows, so there is nothing to allocate.")
         keys = given.names if columns is None else as_names(columns)
         expression = as_expression(objective, arguments.pop("output", None))
         expression = row_objective(expression, given.n_rows)
