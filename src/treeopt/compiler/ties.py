@@ -114,8 +114,8 @@ def tying(
     else:
         margin = margin and _margin(layout, narrower, feature, formula, margin)
         low, high = _moved_inwards(layout, feature, low, high, is_open, margin)
-        spare = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
-        limits = [np.where(is_open, low - spare, least), np.where(is_open, high + spare, most)]
+        room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
+        limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
         limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
     formulas = []
     for sign, limit, end in zip((1.0, -1.0), limits, (least, most), strict=True):
