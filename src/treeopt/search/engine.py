@@ -11,6 +11,7 @@ from treeopt.problem.forest import evaluate
 from treeopt.problem.solver import Outcome, Starts, allowed_only
 from treeopt.problem.structure import Points
 from treeopt.search.frontier import Budget
+from treeopt.search.grid import Grid
 from treeopt.search.prepared import Prepared
 from treeopt.search.state import SearchState
 from treeopt.search.strategy import Strategy
@@ -39,6 +40,10 @@ class Engine:
         self._shared.find_first_input()
         self._shared.complete_root()
         self._strategy = Strategy(self._shared, memory_limit)
+        self._grid: Grid | None = None  # until the search has taken as much work as it would
+        self._is_tabulated = False
+        if len(prepared.axes.links) and prepared.standard.is_unconstrained:
+            self._grid = Grid(self._shared.incumbent.problem, memory_limit)
         self._turn = threading.Condition()
         self._status: Status | None = None
         self._nodes = self._promised_nodes = 0  # done, and in the budgets of running expansions
@@ -54,6 +59,8 @@ class Engine:
                         self._try_starts()
                     if work > _THREADS_AFTER and not helpers:
                         helpers = [pool.submit(self._help) for _ in range(run.threads - 1)]
+                    if self._grid is not None and work > self._grid.work:
+                        self._try_grid(self._grid)
                     if run.progress.due:
                         run.show(*self._value_and_bound(), self._nodes)
             except KeyboardInterrupt:
@@ -71,7 +78,7 @@ class Engine:
             self._try_starts()
         point, value, accuracy = self._shared.incumbent.answer()
         bound = self._value_and_bound()[1]
-        if status != Status.INTERRUPTED and self._strategy.is_finished():
+        if status != Status.INTERRUPTED and self._is_finished():
             status = Status.OPTIMAL if point else Status.INFEASIBLE
             bound = value if point else bound
         return Outcome(status, point, value, max(value, bound), self._nodes, accuracy=accuracy)
@@ -115,10 +122,13 @@ class Engine:
         left = self._node_limit - self._nodes - self._promised_nodes
         return Budget(work, int(-(-left // self._run.threads)))
 
+    def _is_finished(self) -> bool:
+        return self._is_tabulated or self._strategy.is_finished()
+
     def _is_over(self) -> bool:
         run = self._run
         if self._status is None:
-            if self._strategy.is_finished():
+            if self._is_finished():
                 self._status = Status.OPTIMAL
             elif run.clock.expired:
                 self._status = Status.TIME_LIMIT
@@ -134,9 +144,16 @@ class Engine:
         """A branch's bound covers only the inputs that beat the incumbent and the cutoff."""
         incumbent = self._shared.incumbent
         with self._turn:
-            bound = -np.inf if self._strategy.is_finished() else self._strategy.bound()
+            bound = -np.inf if self._is_finished() else self._strategy.bound()
         value = incumbent.to_original(incumbent.value)
         return value, max(value, incumbent.to_original(bound), self._run.cutoff)
+
+    def _try_grid(self, grid: Grid) -> None:
+        self._grid, incumbent = None, self._shared.incumbent
+        cell = grid.best_cells(self._run, incumbent.tie)
+        if cell is not None:
+            incumbent.offer(Points(cell, np.zeros(len(cell))))
+            self._is_tabulated = True
 
     def _try_starts(self) -> None:
         starts, self._starts, problem = self._starts, None, self._shared.problem

@@ -34,6 +34,11 @@ class Incumbent:
         with self._lock:
             return self._setup.goal.copy()
 
+    @property
+    def tie(self) -> float:
+        """By how much an input may beat this one unnoticed, in standard units."""
+        return float(accuracy(self.goal())[0] / self._goal["scale"])
+
     def offer(self, point: Points, value: float | None = None) -> None:
         """Keep the point, or what local search makes of it, if that is the best.
 
