@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.problem.cells import allowed_extent
+from treeopt.problem.cells import allowed_extent, cell_features
 from treeopt.problem.edit import narrowed
+from treeopt.problem.forest import same_leaves
+from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.operations import MAXIMUM, QUOTIENT
 from treeopt.problem.ranges import Graph, Ranges
 from treeopt.problem.structure import Points, Problem
@@ -125,6 +127,13 @@ class Brancher:
             is_repeat = self._before is not None and self._before[row] == self._values[row]
             if row in self._relaxation.single:
                 return self._split_feature(row, is_repeat)
+            # Narrowing a row that holds other curves does not make their facets any closer.
+            if (
+                is_repeat
+                and is_nonlinear(ranges.problem.rows)[row]
+                and (parts := self._split_leaves())
+            ):
+                return parts
             curve = operation.curve
             is_unknown = curve is not None and not curve.bend(ranges.low[row], ranges.high[row])
             if parts := self._split_row(row, is_repeat, is_unknown):
@@ -156,6 +165,20 @@ class Brancher:
             own = own._replace(limited=tuple(dict.fromkeys([*part.limited, *missed])))
             parts.insert(len(parts) if missed else 0, own)
         return parts
+
+    def _split_leaves(self) -> list[Part]:
+        """Set apart, in one feature, the cells that lead to the same leaves as the input."""
+        problem = self._ranges.problem
+        elsewhere = problem.allowed & ~same_leaves(problem, self._point.cell)
+        feature = cell_features(problem.cells)
+        if not elsewhere.any():
+            return []
+        is_own = feature == np.bincount(feature[elsewhere]).argmax()
+        sides = (
+            problem.allowed & ~(is_own & elsewhere),
+            np.where(is_own, elsewhere, problem.allowed),
+        )
+        return [self.part._replace(allowed=np.packbits(allowed)) for allowed in sides]
 
     def _split_feature(self, row: int, is_repeat: bool) -> list[Part]:
         part, problem, feature = self.part, self._ranges.problem, self._relaxation.single[row]

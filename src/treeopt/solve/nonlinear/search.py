@@ -116,7 +116,7 @@ class NonlinearSearch:
 
         keys = self._to_blame(relaxation, point, values, sizes) if bound > self._target else []
         brancher = Brancher(part, graph, ranges, relaxation, self._root, point, values)
-        is_good_step = self._target - before >= _GOOD_STEP * (bound - before) and before > -math.inf
+        is_good_step = before > -math.inf and self._target - before >= _GOOD_STEP * (bound - before)
         parts, is_split = (
             ([brancher.part], False) if keys and is_good_step else brancher.improved(keys)
         )
