@@ -20,6 +20,7 @@ nav:
   - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
   - Timings of counterfactuals: benchmarks/counterfactuals.md
   - Timings of sensitivity and monotonicity: benchmarks/verification.md
+  - Timings of CatBoost's categories: benchmarks/catboost.md
   - Model size: size-study.md
   - Numerics: numerics.md
   - Reference: reference.md

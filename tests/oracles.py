@@ -58,8 +58,10 @@ class Case(NamedTuple):
 
     def at(self, rows):
         """The model's predictions for rows given as tuples."""
-        frame = pd.DataFrame(list(rows), columns=self.X.columns, dtype=object)
-        return self.own(frame.astype(self.X.dtypes))
+        return self.own(self.frame(rows))
+
+    def frame(self, rows):
+        return pd.DataFrame(list(rows), columns=self.X.columns, dtype=object).astype(self.X.dtypes)
 
 
 def axis(column, steps=8):
@@ -92,6 +94,26 @@ def check_optima(case, solvers=SOLVERS, steps=8):
         assert result.value == pytest.approx(best(predictions), rel=1e-6, abs=1e-7)
         assert case.own(case.as_input(result.to_input()))[0] == pytest.approx(result.value, 1e-6)
         check_ranges(case, result)
+
+
+def check_counterfactuals(case, steps=2):
+    """The fewest changes after which the model's own `predict` gives each class, or its top."""
+    X, model = case.X.dropna(), case.model
+    grid = case.frame(itertools.product(*(axis(X[name], steps) for name in X)))
+    predicted = np.ravel(model.predict(grid))
+    if predicted.dtype.kind == "f":
+        limit = np.unique(predicted)[-2:].mean()
+        goals = [([treeopt.prediction(model) >= limit], predicted >= limit)]
+    else:
+        goals = [(label, predicted == label) for label in np.unique(predicted).tolist()]
+    for target, is_met in goals:
+        rows = grid[~is_met].sample(3, random_state=0, replace=True).reset_index(drop=True)
+        fewest = [(grid[is_met] != row).sum(axis=1).min() for _, row in rows.iterrows()]
+        advice = treeopt.counterfactuals(model, rows, target=target, data=X, norm=0, threads=1)
+        assert (advice["status"] == "optimal").all()
+        assert advice["distance"].tolist() == fewest
+        reached = np.ravel(model.predict(case.frame(advice[X.columns].to_numpy(object))))
+        assert np.isin(reached, predicted[is_met]).all()
 
 
 def check_ranges(case, result):

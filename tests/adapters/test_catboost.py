@@ -1,7 +1,11 @@
+import itertools
+import json
+
 import catboost
 import numpy as np
+import pandas as pd
 import pytest
-from oracles import LABELS, Case, check, classes_of, sample
+from oracles import LABELS, Case, axis, check, check_counterfactuals, classes_of, sample
 
 import treeopt
 
@@ -93,9 +97,82 @@ def test_trees_without_splits():
     assert treeopt.optimize(model).value == model.predict(X)[0]
 
 
-@pytest.mark.parametrize("with_data", [True, False])
-def test_target_statistics_are_refused(with_data):
-    X, y = sample(LABELS)
-    model = catboost.CatBoostRegressor(cat_features=["b"], **SMALL).fit(X, y + X["b"].cat.codes)
-    with pytest.raises(treeopt.UnsupportedModelError, match="one_hot_max_size"):
-        treeopt.optimize(model, data=X if with_data else None)
+def with_two_categories(missing=False):
+    """Columns b and c hold labels, and some of their pairs never occur."""
+    X, y = sample(["süß", "", "日本", "teal"], missing, rows=400)
+    X = X.assign(b=X["b"].astype(object).fillna("none"), c=X["c"].fillna(7).mul(10).astype(int))
+    is_kept = X["b"].str.len() != X["c"] % 3 + 1
+    return X[is_kept], y[is_kept]
+
+
+def fit_statistics(X, y, kind=catboost.CatBoostRegressor, **options):
+    settings = SMALL | {"iterations": 12, "depth": 4, "max_ctr_complexity": 3, "model_size_reg": 0}
+    return kind(cat_features=["b", "c"], **settings | options).fit(X, y)
+
+
+def parts_of_statistics(model, folder):
+    model.save_model(str(folder / "model"), format="json")
+    entries = json.loads((folder / "model").read_bytes())["features_info"]["ctrs"]
+    return {tuple(part["combination_element"] for part in own["elements"]) for own in entries}
+
+
+EVERY_KIND = ["Buckets:TargetBorderCount=3", "BinarizedTargetMeanValue", "Counter:Prior=0.3"]
+
+
+@pytest.mark.parametrize(
+    ("options", "part"),
+    [
+        ({}, "cat_feature_value"),
+        ({"nan_mode": "Max", "grow_policy": "Lossguide"}, None),
+        ({"one_hot_max_size": 4}, "cat_feature_exact_value"),
+        ({"nan_mode": "Max", "ctr_target_border_count": 3}, "float_feature"),
+        ({"simple_ctr": EVERY_KIND, "combinations_ctr": EVERY_KIND}, "float_feature"),
+    ],
+    ids=str,
+)
+def test_target_statistics(options, part, tmp_path):
+    X, y = with_two_categories(missing=True)
+    model = fit_statistics(X, y, **options)
+    assert part is None or any(part in own[1:] for own in parts_of_statistics(model, tmp_path))
+    case = Case(model, X)
+    check(case, solvers=("search", "scip") if not options else ("search",), steps=2)
+    rows = pd.DataFrame(itertools.product(*(axis(X[name], 2) for name in X)), columns=X.columns)
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model, X).predict(rows), case.own(rows))
+
+
+@pytest.mark.parametrize("labels", [["x", "y"], ["x", "y", "z"]], ids=len)
+def test_classifiers_with_target_statistics(labels):
+    X, y = with_two_categories()
+    model = fit_statistics(X, classes_of(y, labels), catboost.CatBoostClassifier)
+    case = Case(model, X, output="x", column=0, is_linear=False)
+    check(case, steps=2)
+    check_counterfactuals(case)
+
+
+def test_statistics_of_labels_that_are_new_or_misspelled():
+    X, y = with_two_categories()
+    model = fit_statistics(X, y)
+    best = Case(model, X).at(itertools.product(axis(X["a"]), ["new"], axis(X["c"]))).max()
+    assert treeopt.optimize(model, data=X, fixed={"b": "new"}).value == pytest.approx(best)
+    with pytest.raises(treeopt.InputError, match="fitted on 'teal'"):
+        treeopt.optimize(model, data=X.replace({"b": {"teal": "Teal"}}))
+    with pytest.raises(treeopt.InputError, match="does not store the labels"):
+        treeopt.optimize(model)
+
+
+def test_combinations_are_unfolded_only_as_far_as_they_are_free(monkeypatch):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.integers(12, size=(1500, 4)), columns=list("abcd"))
+    y = sum(random.normal(size=(12, 12))[X[u], X[v]] for u, v in ("ab", "cd", "ac"))
+    options = {"iterations": 3, "depth": 5, "max_ctr_complexity": 2, "model_size_reg": 0}
+    model = catboost.CatBoostRegressor(cat_features=list(X), **SMALL | options).fit(X, y)
+    rows = pd.DataFrame(itertools.product(range(12), repeat=4), columns=X.columns)
+    predicted = model.predict(rows)
+    assert treeopt.optimize(model, data=X).value == predicted.max()
+
+    stored = len(treeopt.Ensemble.from_model(model, X).trees.left)
+    monkeypatch.setattr("treeopt.problem.reach.MAX_NODES", stored)
+    result = treeopt.optimize(model, data=X, fixed={"a": 3, "c": 5})
+    assert result.value == predicted[(rows["a"] == 3) & (rows["c"] == 5)].max()
+    with pytest.raises(treeopt.InputError, match="Fix some categorical features"):
+        treeopt.optimize(model, data=X)

@@ -1,13 +1,19 @@
 """Every name in the tables of docs/models.md is fitted, and is read or refused as they say."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import catboost
+import imblearn.ensemble
+import imblearn.pipeline
 import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
+from feature_engine.transformation import PowerTransformer
+from interpret import glassbox, privacy
 from oracles import LABELS, sample
 from sklearn.base import clone
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
@@ -18,7 +24,10 @@ import treeopt
 from treeopt.adapters.registry import READERS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-CLASSES = dict(all_estimators()) | vars(lgb) | vars(catboost)
+CLASSES = dict(all_estimators()) | vars(lgb) | vars(catboost) | vars(imblearn.ensemble)
+CLASSES = (
+    vars(glassbox) | vars(privacy) | CLASSES | {"imblearn.Pipeline": imblearn.pipeline.Pipeline}
+)
 CLASSES |= {name: getattr(xgb, name) for name in xgb.__all__ if name.startswith(("XGB", "Booster"))}
 CLASSES |= {name: getattr(treeopt, name) for name in treeopt.__all__ if name.startswith("Optimal")}
 QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1, "iterations": 3}
@@ -37,12 +46,13 @@ def table(heading):
 def build(name, **options):
     if name not in CLASSES:
         pytest.skip(f"This scikit-learn has no {name}.")
-    inner = CLASSES["DecisionTree" + ("Classifier" if "Classifier" in name else "Regressor")]()
+    kind = "Classifier" if re.search("Classifier|imblearn", name) else "Regressor"
+    inner = CLASSES[f"DecisionTree{kind}"]()
     scaler, grid = CLASSES["StandardScaler"](), {"max_depth": [2, 3]}
     arguments = {
         "Voting|Stacking|Pipeline": [[("tree", inner)]],
         "SearchCV": [inner, grid],
-        "Transformed|MultiOutput|Calibrated|FromModel|RFE": [inner],
+        "Transformed|MultiOutput|Calibrated|Threshold.|FromModel|RFE": [inner],
         "Frozen": [clone(inner).fit(X, LABEL)],
         "ColumnTransformer": [[("scaler", scaler, [0, 2])]],
         "FeatureUnion": [[("scaler", scaler)]],
@@ -52,7 +62,8 @@ def build(name, **options):
         return CLASSES[name](QUIET) if name == "CatBoost" else CLASSES[name](**QUIET | options)
     model = CLASSES[name](*given)
     small = {"n_estimators": 3, "max_iter": 3, "voting": "soft", "k": 2, "features": "all"}
-    small |= {"n_jobs": 1, "max_depth": 2}
+    small |= {"n_jobs": 1, "max_depth": 2, "outer_bags": 1, "max_rounds": 3, "interactions": 0}
+    small |= {"cv": 2, "thresholds": 5}
     own = {key: small[key] for key in small.keys() & model.get_params(deep=False).keys()}
     return model.set_params(**own | options) if own or options else model
 
@@ -100,23 +111,28 @@ class Subclass(xgb.XGBRegressor):
 
 
 def refused(name):
-    if "_features" in name:
+    if name.startswith('"'):
+        return name.strip('"')
+    if name == "TargetBorderCount":
+        twice = [f"Borders:TargetBorderCount={count}" for count in (1, 3)]
+        words = sample(LABELS)[0]
+        model = build("CatBoostRegressor", cat_features=["b"], simple_ctr=twice)
+        return model.fit(words, y + words["b"].cat.codes)
+    if name == "text_features":
         words = sample(LABELS)[0].astype({"b": str})
-        texts = (
-            {
-                "feature_calcers": ["BoW"],
-                "dictionaries": [{"dictionary_id": "Word", "occurrence_lower_bound": "1"}],
-            }
-            if "text" in name
-            else {}
-        )
-        return build("CatBoostRegressor", **{name: ["b"]}, **texts).fit(words, words["b"].str.len())
+        bags = [{"dictionary_id": "Word", "occurrence_lower_bound": "1"}]
+        options = {name: ["b"], "feature_calcers": ["BoW"], "dictionaries": bags}
+        return build("CatBoostRegressor", **options).fit(words, words["b"].str.len())
     in_front = lambda step: make_pipeline(step, build("DecisionTreeRegressor"))  # noqa: E731
     special = {
         'booster="gblinear"': build("XGBRegressor", booster="gblinear"),
         "linear_tree=True": build("LGBMRegressor", linear_tree=True),
         'voting="hard"': build("VotingClassifier", voting="hard"),
-        "members with a link": build("BaggingClassifier", estimator=build("XGBClassifier")),
+        "passthrough=True": build("StackingRegressor", passthrough=True),
+        "final_estimator=DecisionTreeRegressor()": build(
+            "StackingRegressor", final_estimator=build("DecisionTreeRegressor")
+        ),
+        "PowerTransformer(exp=3)": PowerTransformer(exp=3),
         "init=LinearRegression()": build(
             "GradientBoostingRegressor", init=build("LinearRegression")
         ),
@@ -133,7 +149,7 @@ def refused(name):
 @pytest.mark.parametrize("name", [name for row in table("What is refused") for name in row[0]])
 def test_refused_model(name):
     with pytest.raises(treeopt.UnsupportedModelError):
-        treeopt.optimize(refused(name))
+        treeopt.optimize(refused(name), data=X if name.startswith("Power") else None)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +160,29 @@ def test_unfitted_model(name):
         treeopt.optimize(build(name))
 
 
-@pytest.mark.parametrize("model", [None, "model.json", xgb.XGBRegressor, xgb.Booster()])
+@pytest.mark.parametrize("model", [None, xgb.XGBRegressor, xgb.Booster()])
 def test_what_is_no_model(model):
     with pytest.raises(treeopt.TreeoptError):
         treeopt.Ensemble.from_model(model)
+
+
+@pytest.mark.parametrize(
+    ("path", "shown"),
+    [
+        ("C:\\models\\price.json", "xgboost.Booster(model_file='C:\\\\models\\\\price.json')"),
+        (Path("Price.CBM"), "load_model('Price.CBM')"),
+        ("price", "joblib.load('price')"),
+    ],
+)
+def test_a_path_is_told_how_to_load_it(path, shown):
+    with pytest.raises(treeopt.UnsupportedModelError, match=re.escape(shown)):
+        treeopt.optimize(path)
+
+
+def test_no_reader_imports_an_optional_library():
+    modules = {f"treeopt.adapters.{reader.rpartition('.')[0]}" for reader in READERS.values()}
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert modules <= set(loaded)
+    optional = "catboost category_encoders feature_engine imblearn interpret lightgbm xgboost"
+    assert not set(optional.split()) & set(loaded)

@@ -146,13 +146,6 @@ def test_soft_voting_of_forests():
     check(Case(model.fit(X, classes_of(y, list("xyz"))), X, output="z", column=2))
 
 
-def test_mean_of_links_is_refused():
-    X, y = sample()
-    members = [("tree", DecisionTreeClassifier()), ("boosted", xgb.XGBClassifier(**SMALL))]
-    with pytest.raises(treeopt.UnsupportedModelError, match=r"member 'boosted'.* nonlinear"):
-        treeopt.optimize(ensemble.VotingClassifier(members, voting="soft").fit(X, y > 0))
-
-
 @pytest.mark.parametrize(
     "parent", [xgb.XGBRegressor, lgb.LGBMRegressor, ensemble.RandomForestRegressor]
 )

@@ -30,6 +30,7 @@ from treeopt.model import links
 from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.model.form import Form, wide_integer_dtype
 from treeopt.model.labels import python_labels, whole_numbers
+from treeopt.model.outputs import Output
 from treeopt.model.table import Table
 from treeopt.model.trees import (
     Trees,
@@ -109,7 +110,9 @@ def _read(booster: Any, given: Given, wrapper: Any) -> Reading:
     trees, is_categorical = _read_trees(text, n_scores)
     n_rounds = len(trees.root) // n_scores
     rounds = Rounds(n_scores * np.arange(1, n_rounds + 1))
+    margins: tuple[Output, ...] = ()
     if "average_output" in text.header:
+        margins = tuple(map(Output, n_rounds * np.eye(n_scores)))  # they stay a sum
         trees = trees._replace(value=trees.value / n_rounds)
         rounds = rounds._replace(share=np.ones(n_rounds))
 
@@ -137,7 +140,7 @@ def _read(booster: Any, given: Given, wrapper: Any) -> Reading:
     predict: Any = partial(_predict, booster, len(head.outputs))
     if wrapper is not None:
         predict = partial(public_method(wrapper), num_threads=1)
-    return Reading(ensemble, sum_rounding(trees, base), predict, takes_array=is_numeric)
+    return Reading(ensemble, sum_rounding(trees, base), predict, is_numeric, margins=margins)
 
 
 def _for_integer_array(

@@ -29,7 +29,9 @@ class Predictor(NamedTuple):
         if self.method is None:
             return self.ensemble.predict_encoded(encoded)
         outputs = self._call(self.method, encoded)
-        if isinstance(outputs, list):  # a classifier has one array for each of several targets
+        if self.ensemble.is_detector:
+            outputs = np.column_stack([-outputs, outputs])
+        elif isinstance(outputs, list):  # a classifier has one array for each of several targets
             outputs = np.hstack(outputs)
         return np.asarray(outputs, np.float64).reshape(len(encoded), -1)
 
@@ -37,8 +39,8 @@ class Predictor(NamedTuple):
         """The index of the class that a classifier predicts for each row."""
         if self.method is None:
             return self.ensemble.decide_encoded(encoded)
-        if not hasattr(self.model, "predict_proba"):  # a bare booster returns no labels
-            return self.predict(encoded).argmax(axis=1)
+        if not (hasattr(self.model, "predict_proba") or self.ensemble.is_detector):
+            return self.predict(encoded).argmax(axis=1)  # a bare booster returns no labels
         labels = np.reshape(self._call(self.model.predict, encoded), (len(encoded), -1))
         if labels.shape[1] > 1:  # nor does LightGBM under a custom objective
             return labels.argmax(axis=1)

@@ -7,6 +7,7 @@ import numpy as np
 from treeopt.core.tolerances import LINK_ROUNDING
 from treeopt.errors import UnsupportedModelError
 from treeopt.model.ensemble import FLOAT32_MAX, Ensemble
+from treeopt.model.outputs import is_linear
 
 _ROWS = 64
 
@@ -18,14 +19,11 @@ def check_reading(
     rows = _probe_rows(ensemble)
     own = predict(rows)
     scores = ensemble.scores(rows)
+    least, most = scores - rounding, scores + rounding
     for index, output in enumerate(ensemble.outputs):
-        rising = np.sign(output.weights) if output.softmax is None else 2 * output.weights - 1
-        low = output.evaluate(scores - rounding * rising)
-        high = output.evaluate(scores + rounding * rising)
+        low, high = output.highest(most, least), output.highest(least, most)
         size = np.abs(own[:, index]) + (ensemble.classes is not None)
-        slack = (
-            0.0 if output.link is None and ensemble.classes is None else 4 * LINK_ROUNDING * size
-        )
+        slack = 0.0 if is_linear(output) and ensemble.classes is None else 4 * LINK_ROUNDING * size
         is_right = (low - slack <= own[:, index]) & (own[:, index] <= high + slack)
         if not is_right.all():
             row = is_right.argmin()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from treeopt.adapters.predicting import no_warnings
 from treeopt.adapters.rounding import Rounding
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import Ensemble, Feature, Output
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature
 from treeopt.model.labels import python_labels
 from treeopt.model.links import Link
+from treeopt.model.outputs import AnyOutput, Output, weighted_sum
 from treeopt.model.table import Table
 
 # A booster's wrapper predicts the second class where the link is over one half, whatever it is.
@@ -48,14 +50,16 @@ class Reading(NamedTuple):
     predict: Callable[[Any], Any] | None  # its public method, for rows in the ensemble's form
     takes_array: bool = False  # that method gives the same for an array of numbers as for a frame
     dtype: type = np.float64  # of its predictions
+    margins: tuple[AnyOutput, ...] = ()  # its `decision_function`, unless that is just the scores
 
 
 class Head(NamedTuple):
     """The fields of an `Ensemble` that lead from scores to predictions, in their order there."""
 
-    outputs: tuple[Output, ...]
+    outputs: tuple[AnyOutput, ...]
     classes: tuple[Hashable, ...] | None = None
     decision: np.ndarray | None = None
+    decided_by: tuple[AnyOutput, ...] = ()
 
 
 def separate_head(
@@ -81,7 +85,38 @@ def binary_head(
     return Head((first, Output(np.array([scale]), link)), python_labels(classes), decision)
 
 
-def _head(outputs: list[Output], classes: Any) -> Head:
+def blended_head(outputs: Sequence[AnyOutput], classes: Any = None) -> Head:
+    """Any outputs; with `classes`, the highest wins. Of two classes, only the second's is given."""
+    if classes is None:
+        return Head(tuple(outputs))
+    if len(classes) > 2:
+        return _head(outputs, classes)._replace(decided_by=tuple(outputs))
+    both = weighted_sum([(-1, outputs[0])], 1.0), outputs[0]
+    return Head(
+        both, python_labels(classes), *threshold_rule(outputs[0], 1, math.nextafter(0.5, 1))
+    )
+
+
+def threshold_rule(
+    output: AnyOutput, index: int, least: float
+) -> tuple[np.ndarray, tuple[AnyOutput, ...]]:
+    """The last two fields of a head that predicts one of two classes where `output >= least`."""
+    low, high = -FLOAT32_MAX, FLOAT32_MAX  # rows of a problem need a finite limit
+    while low < (middle := low / 2 + high / 2) < high:
+        value = middle if output.link is None else output.link(np.array([middle]))[0]
+        low, high = (low, middle) if value >= least else (middle, high)
+    level = output._replace(link=None)
+    weights, basis = (level.weights, ()) if isinstance(level, Output) else (np.ones(1), (level,))
+    decision = np.zeros((2, len(weights) + 1))
+    decision[index, :-1], decision[1 - index, -1] = weights, low if index else high
+    return decision, basis
+
+
+def with_head(ensemble: Ensemble, head: Head) -> Ensemble:
+    return replace(ensemble, **head._asdict())
+
+
+def _head(outputs: Sequence[AnyOutput], classes: Any) -> Head:
     if classes is None:
         return Head(tuple(outputs))
     return Head(tuple(outputs), python_labels(classes), np.eye(len(outputs), len(outputs) + 1))

@@ -70,14 +70,22 @@ SOFTPLUS = Curve(links.softplus, links.sigmoid, convex=_EVERYWHERE)
 # The root of a sum of squares, which is never negative, though its interval may not show that.
 LENGTH = Curve(_root_of_square, power(0.5).derivative, concave=_FROM_ZERO)
 
+
+def _share_slope(x: np.ndarray) -> np.ndarray:
+    return links.share_against(x) ** 2
+
+
 _LINKS: dict[object, Curve] = {
     links.exp: NAMED["exp"],
     links.expm1: NAMED["expm1"],
     links.sigmoid: SIGMOID,
     links.softplus: SOFTPLUS,
+    links.share_against: Curve(links.share_against, _share_slope, convex=_TO_ZERO),
 }
 
 
 def of_link(link: links.Link) -> Curve:
     """Of any other link it is known only that it never falls."""
+    if isinstance(link, links.Log):
+        return Curve(link, link.slope, concave=_FROM_ZERO)
     return next((curve for known, curve in _LINKS.items() if link is known), Curve(link))

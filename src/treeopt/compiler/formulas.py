@@ -4,14 +4,16 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treeopt.compiler.distance import Distance, DistanceTerm, SquareGap
 from treeopt.compiler.source import Source
+from treeopt.errors import InputError
 from treeopt.expressions.algebra import Constraint
-from treeopt.model.ensemble import Output
+from treeopt.model.outputs import AnyOutput, Blend, Output, is_linear
 from treeopt.problem import operations
 from treeopt.problem.operations import CURVE, MAXIMUM, Curve
 
@@ -49,6 +51,7 @@ class ModelOutput:
     index: int
     rival: int | None = None
     raw: bool = False  # the score before the link
+    weights: tuple[float, ...] = ()  # with `raw`, this combination of the model's scores instead
 
     @property
     def score(self) -> "ModelOutput":
@@ -56,25 +59,45 @@ class ModelOutput:
 
     @property
     def is_linear(self) -> bool:
-        return self.definition.link is None and self.definition.softmax is None
+        return is_linear(self.definition)
 
     @property
-    def is_boosted_pair(self) -> bool:
-        """Whether it is one of a booster's two classes. Libraries disagree on who wins a tie."""
-        outputs = self.source.fitted.ensemble.outputs
-        return len(outputs) == 2 and outputs[self.index].link is not None
+    def is_blend(self) -> bool:
+        return isinstance(self.definition, Blend)
 
     @property
-    def definition(self) -> Output:
+    def has_threshold(self) -> bool:
+        """Whether it is one of two classes that a threshold parts. Models differ on a tie there."""
+        decision = self.source.fitted.ensemble.decision
+        return decision is not None and not decision[:, :-1].any(axis=1).all()
+
+    @cached_property
+    def definition(self) -> AnyOutput:
         """How the output follows from the model's scores. A lead lacks its constant."""
         ensemble = self.source.fitted.ensemble
-        if self.rival is None:
-            own = ensemble.outputs[self.index]
-            if self.raw and own.softmax is not None:
-                return Output(np.eye(len(ensemble.base))[own.softmax])
-            return Output(own.weights) if self.raw else own
-        assert ensemble.decision is not None
-        return Output((ensemble.decision[self.index] - ensemble.decision[self.rival])[:-1])
+        if self.weights:
+            return Output(np.array(self.weights))
+        own = (
+            ensemble.outputs[self.index]
+            if self.rival is None
+            else ensemble.lead(self.index, self.rival)
+        )
+        if not self.raw:
+            return own
+        if isinstance(own, Blend):
+            raise InputError(
+                "This model adds up members that each have a link, so it has no one score. Leave "
+                "out raw=True, or ask for the score of one of its members."
+            )
+        return Output(
+            own.weights if own.softmax is None else np.eye(len(ensemble.base))[own.softmax]
+        )
+
+    @property
+    def plain(self) -> Output:
+        """The definition of an output that is no blend."""
+        assert isinstance(self.definition, Output)
+        return self.definition
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +156,9 @@ class Formula(NamedTuple):
 
     @property
     def is_one_output(self) -> bool:
-        return len(self.parts) == 1 and isinstance(next(iter(self.parts)), ModelOutput)
+        """Whether it is a function of one sum of trees, or of one softmax."""
+        first = next(iter(self.parts), None)
+        return len(self.parts) == 1 and isinstance(first, ModelOutput) and not first.is_blend
 
     @property
     def is_bound(self) -> bool:

@@ -19,14 +19,13 @@ from treeopt.compiler.values import Values
 from treeopt.compiler.writable import Writable
 from treeopt.core.tolerances import FAR
 from treeopt.errors import InputError
+from treeopt.model.outputs import combinations
 from treeopt.problem.cancel import Cancelling, Lineage
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import concatenated
-from treeopt.problem.reach import Nodes, gather, reach
+from treeopt.problem.reach import MAX_NODES, Nodes, gather, reach
 from treeopt.problem.solver import Solver
 from treeopt.problem.structure import Forest
-
-MAX_NODES = 50_000_000
 
 _Places = tuple[np.ndarray, np.ndarray]  # where some trees, and their nodes, stand in their model
 
@@ -196,17 +195,15 @@ def _score_bases(outputs: Sequence[ModelOutput]) -> dict[Source, np.ndarray]:
     """
     wanted: dict[Source, list[np.ndarray]] = {}
     for output in outputs:
-        definition, count = output.definition, len(output.source.fitted.ensemble.base)
         # One class's raw score is checked through its probability, which takes all the scores.
-        is_softmax = replace(output, raw=False).definition.softmax is not None
-        needs = list(np.eye(count)) if is_softmax else [definition.weights]
+        needs = combinations(replace(output, raw=False).definition)
         wanted.setdefault(output.source, []).extend(needs)
     bases = {}
-    for source, combinations in wanted.items():
+    for source, needs in wanted.items():
         if source.trees.value.shape[1] == 1:
-            bases[source] = np.eye(len(combinations[0]))[np.any(combinations, axis=0)]
+            bases[source] = np.eye(len(needs[0]))[np.any(needs, axis=0)]
         else:
-            distinct = {max(tuple(weights), tuple(-weights)): None for weights in combinations}
+            distinct = {max(tuple(weights), tuple(-weights)): None for weights in needs}
             bases[source] = np.array(list(distinct))
     return bases
 

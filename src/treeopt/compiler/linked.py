@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from treeopt.compiler.formulas import Formula
+from treeopt.compiler.formulas import Formula, ModelOutput
 from treeopt.compiler.layout import Layout
-from treeopt.core.tolerances import LINK_ROUNDING, SUM_ROUNDING
+from treeopt.core.tolerances import LINK_ROUNDING, SOLVER_FEASIBILITY, SUM_ROUNDING
 from treeopt.problem.bounds import score_spans
 from treeopt.problem.operations import first_reaching
 from treeopt.problem.structure import Rows, Softmax
@@ -26,21 +26,21 @@ class LinkedScore:
         self.formula, self._forest = formula, layout.forest
         first, coefficient = next(iter(formula.outputs.items()))
         self.scale, self._sign = abs(coefficient), math.copysign(1.0, coefficient)
-        self._link, fitted = first.definition.link, first.source.fitted
+        self._link, fitted = first.plain.link, first.source.fitted
         self.softmax: Softmax | None = None
         self.weights = np.zeros(len(layout.forest.base))
         # How far the models' own arithmetic can move the level: at any input, and as a share of
         # the leaves that one input reaches.
         self.rounding = 0.0
         self.relative_rounding = max(o.source.fitted.relative_rounding for o in formula.outputs)
-        if (chosen := first.definition.softmax) is not None:
+        if (chosen := first.plain.softmax) is not None:
             units = np.eye(len(fitted.ensemble.base))
             classes = [layout.score_weights(first.source, unit).argmax() for unit in units]
             self._link, self.rounding = np.exp, 2 * fitted.rounding
             self.softmax = Softmax(0, self._sign, np.array(classes, np.int32), chosen)
             return
         for output, own in formula.outputs.items():
-            weights = own / self.scale * output.definition.weights
+            weights = own / self.scale * output.plain.weights
             self.weights += layout.score_weights(output.source, weights)
             self.rounding += output.source.fitted.rounding * float(np.abs(weights).sum())
 
@@ -92,3 +92,23 @@ class LinkedScore:
         if self.softmax is None:
             return rows
         return rows._replace(softmax=(*rows.softmax, self.softmax._replace(row=row)))
+
+
+def output_at(
+    layout: Layout, output: ModelOutput, scores: np.ndarray, side: np.ndarray | float = 0.0
+) -> np.ndarray:
+    """An output for the problem's scores, which have the shape (points, scores).
+
+    With a `side` of 1 or -1, it is as high or as low as the model's own rounding can make it.
+    """
+    fitted = output.source.fitted
+    if output.is_blend:
+        units = np.eye(len(fitted.ensemble.base))
+        weights = np.transpose([layout.score_weights(output.source, unit) for unit in units])
+        own = scores[..., : len(weights)] @ weights
+        error = np.expand_dims(side, -1) * (fitted.rounding + SOLVER_FEASIBILITY * np.abs(own))
+        return output.definition.highest(own - error, own + error)
+    linked = LinkedScore(layout, Formula({output: 1.0}))
+    level = linked.level(scores)
+    size = np.maximum(np.abs(level), np.abs(scores).max(axis=-1, initial=0.0))
+    return linked.values(level + side * (linked.rounding + SOLVER_FEASIBILITY * size))

@@ -21,7 +21,7 @@ def opposite(space: Space, requirement: Requirement) -> Requirement:
     if requirement.label is not None:
         (lead,) = formula.outputs
         # The rival must win outright, unless it wins ties.
-        is_strict = lead.rival > lead.index and not lead.is_boosted_pair  # type: ignore[operator]
+        is_strict = lead.rival > lead.index and not lead.has_threshold  # type: ignore[operator]
         return requirement._replace(formula=formula, is_strict=is_strict, is_negated=True)
     negated = requirement._replace(formula=formula, is_strict=True)
     return _as_test(space, negated) or negated

@@ -18,6 +18,9 @@ from treeopt.compiler.formulas import (
     least,
     summed,
 )
+from treeopt.compiler.source import Source
+from treeopt.model import links
+from treeopt.model.outputs import AnyOutput, Blend
 from treeopt.problem.operations import MAXIMUM, PRODUCT, Operation
 
 
@@ -89,10 +92,11 @@ class Lowering:
 def _linked(output: ModelOutput) -> Formula:
     """A prediction as its link's curve of a score."""
     definition = output.definition
+    if isinstance(definition, Blend):
+        return _blended(output.source, definition)
     if definition.softmax is None:
         link = definition.link
-        score = Formula({output if link is None else output.score: 1.0})
-        return score if link is None else applied(curves.of_link(link), score)
+        return _through(link, Formula({output if link is None else output.score: 1.0}))
     # The other classes together have the score log(sum(exp(score))), which grows one at a time.
     count = len(output.source.fitted.ensemble.outputs)
     others = [ModelOutput(output.source, k, raw=True) for k in range(count) if k != output.index]
@@ -101,6 +105,33 @@ def _linked(output: ModelOutput) -> Formula:
         more = applied(curves.SOFTPLUS, summed([rest, Formula({other: -1.0})]))
         rest = summed([Formula({other: 1.0}), more])
     return applied(curves.SIGMOID, summed([Formula({output.score: 1.0}), rest.times(-1.0)]))
+
+
+def _blended(source: Source, member: AnyOutput) -> Formula:
+    """A blend, or a member of one, as curves of the source's scores."""
+    if isinstance(member, Blend):
+        return _through(member.link, summed(_blended(source, own) for own in member.members))
+    units, scores = np.eye(len(member.weights)), Formula({})
+    for index in np.flatnonzero(member.weights):
+        score = ModelOutput(source, 0, raw=True, weights=tuple(units[index].tolist()))
+        scores.parts[score] = float(member.weights[index])
+    return _through(member.link, scores)
+
+
+def _through(link: links.Link | None, operand: Formula) -> Formula:
+    """A link of a formula. Factors and shifts are taken off it, which may leave a known curve.
+
+    Several curves in a row stay one, as a search then has only one operand to narrow down.
+    """
+    if link is None:
+        return operand
+    if isinstance(link, links.Affine):
+        return summed([operand.times(link.slope), Formula({}, link.shift)])
+    if isinstance(link, links.Scaled):
+        return _through(link.link, operand.times(np.sign(link.factor))).times(link.factor)
+    if isinstance(link, links.Chain) and links.Affine in (type(link.first), type(link.then)):
+        return _through(link.then, _through(link.first, operand))
+    return applied(curves.of_link(link), operand)
 
 
 def _distance(distance: Distance) -> Formula:

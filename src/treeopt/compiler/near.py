@@ -16,7 +16,8 @@ from treeopt.adapters.rewiring import by_label
 from treeopt.compiler.space import Space
 from treeopt.errors import InputError
 from treeopt.model import trees
-from treeopt.model.ensemble import Ensemble, Feature, Output
+from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.outputs import Output
 from treeopt.model.table import read_table
 
 _LEAST_ROWS = 10

@@ -204,7 +204,7 @@ def _categorical_splits(
     sources: Sequence[Source], cells: Cells, node_splits: list[np.ndarray], count: int
 ) -> list[_Runs]:
     """Number the categorical splits from `count` on, and enter them in `node_splits`."""
-    sides: dict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = {}
+    sides: dict[int, list[tuple[np.ndarray, ...]]] = {}
     for source, node_split in zip(sources, node_splits, strict=True):
         trees = source.trees
         for column, group in splits_by_feature(trees, source.split_nodes(categorical=True)):
@@ -216,16 +216,18 @@ def _categorical_splits(
             codes = np.where(is_missing, 0, codes).astype(np.intp)
             # With thousands of labels and splits, only a table of single bytes is small enough.
             subsets = np.lib.stride_tricks.sliding_window_view(trees.subsets, codes.max() + 1)
-            is_left = subsets[trees.subset[group]].take(codes, axis=1)
-            is_left[:, is_missing] = trees.missing_left[group, None]
-            sides.setdefault(feature, []).append((node_split, group, is_left))
+            # Many nodes may share one set of labels.
+            examples, row = _distinct(trees.subset[group] + 0.5 * trees.missing_left[group])
+            is_left = subsets[trees.subset[group[examples]]].take(codes, axis=1)
+            is_left[:, is_missing] = trees.missing_left[group[examples], None]
+            sides.setdefault(feature, []).append((node_split, group, row, is_left))
     parts = []
     for feature, groups in sides.items():
-        is_left = np.concatenate([is_left for _, _, is_left in groups])
+        is_left = np.concatenate([is_left for *_, is_left in groups])
         packed = np.packbits(is_left, axis=1)
         examples, rank = _distinct(packed.view(f"S{packed.shape[1]}").ravel())
-        for node_split, group, _ in groups:
-            node_split[group], rank = count + rank[: len(group)], rank[len(group) :]
+        for node_split, group, row, own in groups:
+            node_split[group], rank = count + rank[row], rank[len(own) :]
         parts.append(_flagged_runs(feature, cells.start[feature], is_left[examples]))
         count += len(examples)
     return parts

@@ -129,7 +129,7 @@ class Resolver:
             # A limit on a derived feature is a bound like any other.
             formula = summed([Formula({part: sum(terms.values())}, excess.constant)])
         # Moving numbers from side to side rounds, except in a plain `prediction >= number`.
-        is_exact = formula.is_one_output and abs(sum(formula.parts.values())) == 1
+        is_exact = len(formula.parts) == 1 and abs(sum(formula.outputs.values())) == 1
         is_exact &= not (left.terms and left.constant) and not (right.terms and right.constant)
         return [Requirement(constraint, formula.times(sign), is_exact) for sign in signs]
 
@@ -287,7 +287,7 @@ class Resolver:
                 "Write a limit on treeopt.prediction(model) instead."
             )
         own = self._part(term)
-        # A tie goes to the first class, except that boosters disagree on a score of exactly 0.
+        # A tie goes to the first class, except at a threshold, on which classifiers disagree.
         # There both classes may try it, and the model's own decision settles the matter.
         leads = []
         for rival, head_start in enumerate(
@@ -295,7 +295,7 @@ class Resolver:
         ):
             if rival != own.index:
                 lead = Formula({ModelOutput(own.source, own.index, rival): 1.0}, float(head_start))
-                is_strict = rival < own.index and not own.is_boosted_pair
+                is_strict = rival < own.index and not own.has_threshold
                 leads.append(Requirement(decision, lead, True, own.index, is_strict))
         return leads
 

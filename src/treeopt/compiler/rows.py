@@ -21,6 +21,7 @@ from treeopt.core.tolerances import (
     WINNING_LEAD,
 )
 from treeopt.errors import InputError
+from treeopt.model.outputs import combinations
 from treeopt.problem.cells import finite_extent
 from treeopt.problem.ranges import carried_errors
 from treeopt.problem.structure import Problem, Rows
@@ -98,7 +99,7 @@ def is_level(formula: Formula, is_choice: bool) -> bool:
     """Whether a row holds the formula as one prediction's level. An operand holds no softmax."""
     if not formula.is_one_output:
         return False
-    return not is_choice or next(iter(formula.outputs)).definition.softmax is None
+    return not is_choice or next(iter(formula.outputs)).plain.softmax is None
 
 
 def _written(layout: Layout, lowering: Lowering) -> Rows:
@@ -152,7 +153,7 @@ def _nonlinear_limit(layout: Layout, formula: Formula, constant: float) -> RowLi
     by_score = np.zeros(len(layout.forest.base))
     for output in formula.outputs:
         fitted = output.source.fitted
-        for unit in (*np.eye(len(fitted.ensemble.base)), output.definition.weights):
+        for unit in (*np.eye(len(fitted.ensemble.base)), *combinations(output.definition)):
             is_own = layout.score_weights(output.source, unit) != 0
             by_score[is_own] = fitted.rounding
     share = max(output.source.fitted.relative_rounding for output in formula.outputs)
@@ -255,7 +256,7 @@ def _write_terms(layout: Layout, rows: Rows, row: int, formula: Formula) -> None
         if isinstance(part, int):
             slopes[part] = coefficient
         elif isinstance(part, ModelOutput):
-            weights = layout.score_weights(part.source, part.definition.weights)
+            weights = layout.score_weights(part.source, part.plain.weights)
             rows.weights[row] += coefficient * weights
         elif isinstance(part, Membership):
             own = slice(*cells.start[part.feature : part.feature + 2])

@@ -11,7 +11,7 @@ from treeopt import adapters
 from treeopt.adapters import Fitted
 from treeopt.backends.program import LinearRows, Program, stack
 from treeopt.compiler.domain import decoded
-from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.linked import output_at
 from treeopt.compiler.space import Space
 from treeopt.core.run import Status
 from treeopt.core.tolerances import MIP_TOLERANCE
@@ -27,7 +27,7 @@ from treeopt.expressions.functions import Expression, prediction
 from treeopt.mip.affine import dense_row
 from treeopt.mip.model import MisicModel, equilibrated
 from treeopt.mip.table import TableModel, table_size
-from treeopt.model import ensemble
+from treeopt.model import outputs
 from treeopt.model.labels import is_number
 from treeopt.model.ranges import Categories, Interval
 from treeopt.problem.bounds import row_top
@@ -292,9 +292,9 @@ def _formulated(
     task: Task, problem: Problem, rows: int
 ) -> tuple[MisicModel | TableModel, Program, Output]:
     """The prediction as a table, if that is small or there is a link, or else as Mišić's model."""
-    score = LinkedScore(task.layout, task.objective.formula)
+    (predicted,) = task.objective.formula.outputs
     size, worthwhile = table_size(problem), min(rows, _ENTRIES_PER_NODE) * len(problem.forest.split)
-    if score.is_linear and size > min(worthwhile, _LARGEST_TABLE):
+    if predicted.is_linear and size > min(worthwhile, _LARGEST_TABLE):
         trees = MisicModel(problem)
         magnitude = objective_magnitude(trees, is_maximised=False)
         output = Output(magnitude, -row_top(problem, 0, -1.0), row_top(problem, 0))
@@ -305,9 +305,9 @@ def _formulated(
             f"as a table, and these inputs would give that over {_LARGEST_TABLE:,} entries. Free "
             "fewer inputs, or pass raw=True to embed the sum, and state your limits on that score."
         )
-    table = TableModel(problem, lambda scores: score.values(score.level(scores)))
+    table = TableModel(problem, lambda scores: output_at(task.layout, predicted, scores))
     program = table.program()
-    magnitude = table_magnitude(program, is_linked=not score.is_linear)
+    magnitude = table_magnitude(program, is_linked=not predicted.is_linear)
     return table, program, Output(magnitude, table.values.min(), table.values.max())
 
 
@@ -315,10 +315,15 @@ def _score(fitted: Fitted, output: Hashable | None) -> tuple[Fitted, Hashable]:
     """A model and its output that predict the given output's score."""
     read = fitted.ensemble
     chosen = read.outputs[read.output_index(output)]
+    if isinstance(chosen, outputs.Blend):
+        raise InputError(
+            "This model adds up members that each have a link, so it has no one score to embed. "
+            "Leave out raw=True, or embed each member on its own."
+        )
     if chosen.link is None and chosen.softmax is None:
         return fitted, output
     weights = chosen.weights if chosen.softmax is None else np.eye(len(read.base))[chosen.softmax]
-    score = replace(read, outputs=(ensemble.Output(weights),), classes=None, decision=None)
+    score = replace(read, outputs=(outputs.Output(weights),), classes=None, decision=None)
     return fitted._replace(ensemble=score, predict=score.predict_encoded), None
 
 

@@ -14,7 +14,7 @@ from treeopt.core.run import Status, relative_gap
 from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.model.ensemble import Ensemble
-from treeopt.model.table import Table
+from treeopt.model.table import Table, read_table
 from treeopt.plotting.sizes import plot_sizes
 from treeopt.problem.solver import Solver
 from treeopt.solve.options import Options, choose_solver
@@ -171,10 +171,13 @@ def _study(rows: list[tuple[Any, ...]], results: list[Result | None]) -> SizeStu
 def _score(ensemble: Ensemble, test: Table, truth: Any, scoring: Any) -> float:
     from sklearn.metrics import accuracy_score, r2_score
 
-    predicted = ensemble.predict(test)
-    if ensemble.classes is None:
-        return float((scoring or r2_score)(truth, predicted))
-    labels = np.asarray(ensemble.classes)[predicted.argmax(axis=1)]
+    if ensemble.classes is None or ensemble.is_detector:
+        return float((scoring or r2_score)(truth, ensemble.predict(test)))
+    if ensemble.decision is None:
+        chosen = ensemble.predict(test).argmax(axis=1)
+    else:
+        chosen = ensemble.decide_encoded(read_table(test, ensemble.features, strict=True).dense())
+    labels = np.asarray(ensemble.classes)[chosen]
     return float((scoring or accuracy_score)(truth, labels))
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.errors import InputError
-from treeopt.model import links
 from treeopt.model.form import Form
 from treeopt.model.labels import listing
+from treeopt.model.outputs import AnyOutput, Output, weighted_sum
 from treeopt.model.table import read_table
 from treeopt.model.trees import Trees, add_leaves, first_trees
 
@@ -35,21 +35,6 @@ class Feature(NamedTuple):
     dropped: bool = False  # a pipeline discards it, so a table may hold anything there
     absent_is_missing: bool = False  # sparse input stores its zeros, and leaves out what is missing
     unseen: tuple[Hashable, ...] = ()  # of its labels, those that only the user has named
-
-
-class Output(NamedTuple):
-    """One predicted number: `link(weights @ scores)`, or one class of `softmax(scores)`."""
-
-    weights: np.ndarray  # (scores,)
-    link: links.Link | None = None  # never falling; None is the identity
-    softmax: int | None = None  # the class's score; then `weights` and `link` do not apply
-
-    def evaluate(self, scores: np.ndarray) -> np.ndarray:
-        """The prediction for scores of shape (..., scores)."""
-        if self.softmax is not None:
-            return links.softmax(scores)[..., self.softmax]
-        total = scores @ self.weights
-        return total if self.link is None else self.link(total)
 
 
 class Rounds(NamedTuple):
@@ -78,11 +63,13 @@ class Ensemble:
     features: tuple[Feature, ...]
     trees: Trees
     base: np.ndarray  # (scores,)
-    outputs: tuple[Output, ...]
+    outputs: tuple[AnyOutput, ...]
     classes: tuple[Hashable, ...] | None = None
     decision: np.ndarray | None = None  # (classes, scores + 1) the highest row @ (scores, 1) wins
+    decided_by: tuple[AnyOutput, ...] = ()  # what `decision` weighs in place of the scores, if any
     rounds: Rounds | None = None
     form: Form = Form()  # noqa: RUF009
+    is_detector: bool = False  # of outliers: its own method gives only the second class's output
 
     @classmethod
     def from_model(cls, model: Any, data: Any = None) -> "Ensemble":
@@ -167,7 +154,8 @@ class Ensemble:
         step = max(_BATCH // len(self.features), 1)
         batches = (slice(start, start + step) for start in range(0, columns.n_rows, step))
         predicted = np.vstack([self.predict_encoded(columns.dense(rows=rows)) for rows in batches])
-        return predicted[:, 0] if len(self.outputs) == 1 and self.classes is None else predicted
+        is_single = self.is_detector or (len(self.outputs) == 1 and self.classes is None)
+        return predicted[:, -1] if is_single else predicted
 
     def truncate(self, n_trees: int) -> "Ensemble":
         """The model after its first `n_trees` boosting rounds, or a forest of its first trees."""
@@ -214,7 +202,18 @@ class Ensemble:
     def decide_encoded(self, encoded: np.ndarray) -> np.ndarray:
         """The index of a classifier's class for each encoded row. A tie goes to the first."""
         assert self.decision is not None
-        return (self.scores(encoded) @ self.decision[:, :-1].T + self.decision[:, -1]).argmax(1)
+        values = self.scores(encoded)
+        if self.decided_by:
+            values = np.column_stack([output.evaluate(values) for output in self.decided_by])
+        return (values @ self.decision[:, :-1].T + self.decision[:, -1]).argmax(1)
+
+    def lead(self, index: int, rival: int) -> AnyOutput:
+        """How far one class is ahead of another in the decision, without the constant."""
+        assert self.decision is not None
+        weights = (self.decision[index] - self.decision[rival])[:-1]
+        if not self.decided_by:
+            return Output(weights)
+        return weighted_sum(pair for pair in zip(weights, self.decided_by, strict=True) if pair[0])
 
     def to_input(self, encoded: np.ndarray) -> Any:
         """Encoded rows in the form that the model takes."""

@@ -1,6 +1,8 @@
 """The functions that turn a sum of leaves into a prediction. None of them ever falls."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -48,3 +50,69 @@ def softmax(scores: np.ndarray) -> np.ndarray:
 def complement(link: Link | None, negated: np.ndarray) -> np.ndarray:
     """The probability of a binary classifier's first class, from the negated score."""
     return 1 - (-negated if link is None else link(-negated))
+
+
+def share_against(negated_odds: np.ndarray) -> np.ndarray:
+    """A probability, from minus the odds against it."""
+    return 1 / (1 - np.minimum(negated_odds, 0.0))
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """`factor * link(x)`; for a negative factor, as a function of `-x`."""
+
+    link: Link
+    factor: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.factor * self.link(-x if self.factor < 0 else x)
+
+
+@dataclass(frozen=True)
+class Affine:
+    slope: float  # not negative
+    shift: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.slope * x + self.shift
+
+
+@dataclass(frozen=True)
+class Chain:
+    first: Link
+    then: Link
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.then(self.first(x))
+
+
+@dataclass(frozen=True)
+class Sum:
+    addends: tuple[Link | None, ...]  # None is the identity
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return reduce(np.add, (x if link is None else link(x) for link in self.addends))
+
+
+@dataclass(frozen=True)
+class Log:
+    """The logarithm of a probability, to which `offset` is added so that it is finite."""
+
+    offset: float
+
+    def __call__(self, probability: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(probability, 0.0) + self.offset)
+
+    def slope(self, probability: np.ndarray) -> np.ndarray:
+        return 1 / (probability + self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolated:
+    """Straight lines between points, and level beyond them."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.interp(x, self.x, self.y)

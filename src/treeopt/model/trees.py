@@ -11,8 +11,8 @@ from treeopt.core.jit import kernel, lean_kernel, subkernel
 class Trees(NamedTuple):
     """Indices are int32 and numbers float64. Nodes that no root leads to are ignored.
 
-    Each tree's nodes are one block that begins with its root. A split sends an input x left if,
-    taking the first case that applies:
+    Each tree's nodes are one block that begins with its root. Several splits of a tree may share a
+    child. A split sends an input x left if, taking the first case that applies:
 
     - x is NaN: `missing_left`
     - the feature is categorical: `subsets[subset + code of x]`

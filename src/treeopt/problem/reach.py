@@ -9,11 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.core.jit import lean_kernel, subkernel
+from treeopt.errors import InputError
 from treeopt.problem.structure import Cells, Forest, Splits
 
 DEPTH_FIRST = np.empty(0, np.int32)  # in place of `left`: the left child of node n is n + 1
 
+MAX_NODES = 50_000_000
+
 _FIRST_CAPACITY = 1024
+_PATH_FULL, _COPY_FULL = -1, -2
 
 _SLICE = np.dtype([("first", np.int32), ("end", np.int32)])
 # A split on the path at which both sides are reachable. Its feature had the runs `before`, and its
@@ -30,7 +34,7 @@ _FORK = np.dtype(
 
 
 class Nodes(NamedTuple):
-    """Trees with their nodes in any order."""
+    """Trees with their nodes in any order. A subtree that several share is copied for each."""
 
     root: np.ndarray  # (trees,)
     left: np.ndarray  # (nodes,)
@@ -60,10 +64,10 @@ def reach(nodes: Nodes, cells: Cells, splits: Splits, allowed: np.ndarray) -> Re
     allowed_below = np.zeros(len(allowed) + 1, np.int32)
     allowed.cumsum(out=allowed_below[1:])
     trees, features = len(nodes.root), len(cells.integer)
-    right, origin = np.empty((2, len(nodes.right)), np.int32)
-    copy = Reached(np.empty(trees + 1, np.int32), right, origin, np.empty(trees, np.int32))
-    capacity = _FIRST_CAPACITY
+    capacity, room = _FIRST_CAPACITY, len(nodes.right)
     while True:
+        right, origin = np.empty((2, room), np.int32)
+        copy = Reached(np.empty(trees + 1, np.int32), right, origin, np.empty(trees, np.int32))
         # Feature i begins with run i, which holds all its cells.
         runs, live = np.empty(features + capacity, _SLICE), np.empty(features, _SLICE)
         runs["first"][:features], runs["end"][:features] = cells.start[:-1], cells.start[1:]
@@ -71,7 +75,16 @@ def reach(nodes: Nodes, cells: Cells, splits: Splits, allowed: np.ndarray) -> Re
         path = _Path(allowed_below, runs, live, np.empty(capacity, _FORK))
         if (count := _copy_reachable(nodes, splits, path, copy)) >= 0:
             return copy._replace(right=right[:count].copy(), origin=origin[:count])
-        capacity *= 8
+        if count == _PATH_FULL:
+            capacity *= 8
+        elif room < MAX_NODES:
+            room = min(8 * room, MAX_NODES)
+        else:
+            raise InputError(
+                f"The model's splits on combinations of features come to over {MAX_NODES:,} nodes "
+                "on single features. Fix some categorical features, or list fewer of their labels "
+                "in `bounds`."
+            )
 
 
 def gather(
@@ -90,12 +103,14 @@ def gather(
 
 @lean_kernel
 def _copy_reachable(nodes: Nodes, splits: Splits, path: _Path, copy: Reached) -> int:
-    """Copy the reachable nodes and count them; -1 if the path's stacks are too small."""
+    """Copy the reachable nodes and count them, or say which arrays are too small."""
     count = 0
     for tree in range(len(nodes.root)):
         copy.root[tree] = count
         node, depth, top = nodes.root[tree], 0, len(path.live)  # `top` is that of the runs' stack
         while True:
+            if count == len(copy.origin):
+                return _COPY_FULL
             split = nodes.split[node]
             if split < 0:
                 copy.origin[count], copy.right[count] = node, -1
@@ -111,7 +126,7 @@ def _copy_reachable(nodes: Nodes, splits: Splits, path: _Path, copy: Reached) ->
             live = path.live[splits.feature[split]]
             most = live["end"] - live["first"] + splits.start[split + 1] - splits.start[split]
             if top + 2 * most > len(path.runs) or depth == len(path.forks):
-                return -1
+                return _PATH_FULL
             left_end, right_end = _share_runs(splits, split, path, top, top + most)
             left_child = nodes.left[node] if len(nodes.left) else node + 1
             if left_end == top or right_end == top + most:

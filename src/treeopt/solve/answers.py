@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Requirement
-from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.formulas import Evaluator, ModelOutput, Requirement
+from treeopt.compiler.linked import output_at
 from treeopt.compiler.ties import recomputed
 from treeopt.core.run import Status
 from treeopt.core.tolerances import (
@@ -265,13 +265,9 @@ def _misread(task: Task, chosen: Evaluator) -> dict[int, str]:
     }
     misread = {}
     for evaluator, output in used:
-        scores = scores_at(task.problem, evaluator.cell)
-        linked = LinkedScore(task.layout, Formula({output: 1.0}))
-        level, own = linked.level(scores), evaluator.part(output)
-        size = np.maximum(np.abs(level), np.abs(scores).max(axis=1))
-        rounding = linked.rounding + SOLVER_FEASIBILITY * size
-        low, expected, high = linked.values(level + np.array([[-1.0], [0.0], [1.0]]) * rounding)
-        spare = 0.0 if linked.is_linear else 16 * LINK_ROUNDING * np.maximum(np.abs(own), 0.1)
+        own, scores = evaluator.part(output), scores_at(task.problem, evaluator.cell)
+        low, expected, high = output_at(task.layout, output, scores, np.c_[[-1.0, 0.0, 1.0]])
+        spare = 0.0 if output.is_linear else 16 * LINK_ROUNDING * np.maximum(np.abs(own), 0.1)
         is_right = (np.fmin(low, expected) - spare <= own) & (
             own <= np.fmax(high, expected) + spare
         )

@@ -30,6 +30,7 @@ from treeopt.core.tolerances import (
 from treeopt.errors import TreeoptError
 from treeopt.expressions.algebra import Comparison, Constraint, Decision, Near
 from treeopt.expressions.terms import ModelNames, distinct
+from treeopt.model.outputs import Blend
 
 
 class Condition(Constraint):
@@ -198,7 +199,11 @@ def _probabilities(requirement: Requirement, case: Recorded) -> tuple[float, flo
     if len(ensemble.outputs) > 2:
         return own, rival
     # A binary classifier may have a threshold of its own, so go to where the scores tie.
-    trees, weights = AsRead(case.x), lead.definition.weights
-    ahead = trees.value(requirement.formula)[0] / (weights @ weights)
-    tie = ensemble.outputs[lead.index].evaluate(trees.scores(source) - ahead * weights)[0]
+    trees, output = AsRead(case.x), ensemble.outputs[lead.index]
+    ahead = trees.value(requirement.formula)[0]
+    if isinstance(output, Blend):  # The lead is then the sum of its members, less the threshold.
+        tie = output.linked(output._replace(link=None).evaluate(trees.scores(source)) - ahead)[0]
+    else:
+        weights = lead.plain.weights
+        tie = output.evaluate(trees.scores(source) - ahead * weights / (weights @ weights))[0]
     return own, 0.5 if math.isclose(tie, 0.5) else float(tie)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.adapters.pipeline.tracing import Column, InputColumn, Tracer
+from treeopt.adapters.pipeline.tabulating import Tabulation, needs_data
+from treeopt.adapters.pipeline.tracing import Column, InputColumn, Sample, Tracer
 from treeopt.adapters.reading import (
     Given,
     fitted_names,
@@ -25,30 +26,64 @@ class Inputs:
     """
 
     def __init__(self, steps: list[tuple[str, Any]], first: Any, given: Given) -> None:
-        """`first` is the first of the steps that was fitted, and so knows the columns."""
+        """`first` is the first step that may change the columns. If it lacks them, `data` tells."""
         table = given.table
         self._steps, self._table, self._named = steps, table, given.labels
-        stored = fitted_names(first)
-        names = stored or range(first.n_features_in_)
-        self._positions = [] if table is None else table.locate(names).tolist()
-        tracer = Tracer(len(names))
-        self.columns = tracer.steps(steps, list(map(Column, range(len(names)))), self._sample, "")
-        self.sources = tracer.sources
-        used = {column.source for column in self.columns}
+        if hasattr(first, "n_features_in_"):
+            self._stored, width = fitted_names(first), first.n_features_in_
+        elif table is None:
+            raise needs_data(first, steps[0][0])
+        else:
+            self._stored, width = tuple(table.names or ()) or None, table.width
+        self._names = self._stored or range(width)
+        self._positions = [] if table is None else table.locate(self._names).tolist()
+        self.sources = [InputColumn() for _ in range(width)]
+        self.columns = list(map(Column, range(width)))
+        self.features: list[Feature] = []
+        tracer = Tracer(self.sources, self._tabulate)
+        self.columns = tracer.steps(steps, self.columns, self._sample, "")
+        self.describe()
+
+    def _tabulate(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
+        if self._table is None or self._table.sparse:
+            raise needs_data(step, place)
+        return Tabulation(self, step, columns, sample, place).outputs()
+
+    def describe(self) -> bool:
+        """Set the features and their form from the steps traced so far. Are any labels new?"""
+        before, used = [f.categories for f in self.features], {c.source for c in self.columns}
         self.features = [
             Feature(
                 name, self._labels(index, source), source.accepts_missing, dropped=index not in used
             )
-            for index, (name, source) in enumerate(zip(names, self.sources, strict=True))
+            for index, (name, source) in enumerate(zip(self._names, self.sources, strict=True))
         ]
         none = frozenset(i for i, source in enumerate(self.sources) if source.missing_is_none)
         objects = frozenset(i for i, source in enumerate(self.sources) if source.holds_objects)
-        self.form = Form(stored, none=none, objects=objects)
+        self.form = Form(self._stored, none=none, objects=objects)
         # A number that the steps take: any is a valid category code, and logs need a positive one.
-        self.usual = np.ones(len(names))
+        self.usual = np.ones(len(self.features))
         self.usual[[column.source for column in self.columns if column.path]] = 0.5
-        if table is not None:
-            self._follow(table)
+        if self._table is not None:
+            self._follow(self._table)
+        return before != [feature.categories for feature in self.features]
+
+    def take_as_labels(self, index: int) -> None:
+        """Note that a step encodes an input, whose labels only the data tells."""
+        source = self.sources[index]
+        source.labels |= dict.fromkeys(self._in_data(index))
+        source.is_encoded = True
+
+    def codes(self, index: int, named: bool) -> list[int]:
+        """The codes of an input's labels that only the user has named, or else of the others."""
+        only_named = set(self._named.get(index, ())).difference(self._in_data(index))
+        labels = enumerate(self.features[index].categories or ())
+        return [code for code, label in labels if (label in only_named) == named]
+
+    def encoded_data(self, most: int) -> np.ndarray:
+        """Evenly spaced rows of the data."""
+        columns = read_table(self._table, self.features)
+        return columns.dense(rows=slice(None, None, -(-columns.n_rows // most)))
 
     def _follow(self, table: Table) -> None:
         """Take the form of the rows, and a valid number for each feature, from the data."""
@@ -148,8 +183,8 @@ class Inputs:
         # LightGBM minds whether it gets an integer array, which cannot hold the row of NaN.
         return self.transform(self.rows()[:-1], self.form._replace(array_dtype=dtype))
 
-    def _sample(self) -> Any:
-        return self.form.build(self.rows()[:1], self.features)
+    def _sample(self, encoded: np.ndarray | None = None) -> Any:
+        return self.form.build(self.rows()[:1] if encoded is None else encoded, self.features)
 
     def transform(self, encoded: np.ndarray, form: Form | None = None) -> Table:
         rows = (form or self.form).build(encoded, self.features)

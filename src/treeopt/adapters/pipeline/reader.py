@@ -23,7 +23,7 @@ from treeopt.adapters.reading import (
     refuse_stored_zeros,
     unfitted,
 )
-from treeopt.adapters.registry import read_member
+from treeopt.adapters.registry import is_sklearn, read_member
 from treeopt.errors import UnsupportedModelError
 from treeopt.model.ensemble import Ensemble, Feature
 from treeopt.model.table import Table, read_table
@@ -39,14 +39,15 @@ def read_pipeline(model: Any, given: Given) -> Reading:
     fitted = [step for _, step in model.steps if hasattr(step, "n_features_in_")]
     if not fitted:
         raise unfitted(model)
+    first = fitted[0] if is_sklearn(steps[0][1]) else steps[0][1]
     with no_warnings():
-        inputs = Inputs(steps, fitted[0], given)
+        inputs = Inputs(steps, first, given)
         inner = _read_last(inputs, last, place, has_data=given.table is not None)
         if inner.ensemble.form.sparse and given.table is not None:
             refuse_stored_zeros(given.table, "a pipeline")
         ensemble = _on_inputs(inputs, inner)
     predict = model.score_samples if hasattr(model, "score_samples") else public_method(model)
-    return Reading(ensemble, inner.rounding, predict, dtype=inner.dtype)
+    return inner._replace(ensemble=ensemble, predict=predict, takes_array=False)
 
 
 def _read_last(inputs: Inputs, last: Any, place: str, has_data: bool) -> Reading:

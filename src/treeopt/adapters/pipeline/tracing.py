@@ -11,7 +11,7 @@ import numpy as np
 from treeopt.adapters.pipeline.monotone import direction_of
 from treeopt.adapters.pipeline.stages import Stage
 from treeopt.adapters.reading import accepts_missing
-from treeopt.adapters.registry import kind_of
+from treeopt.adapters.registry import is_sklearn, kind_of
 from treeopt.errors import UnsupportedModelError
 from treeopt.model.labels import holds_times, python_labels
 from treeopt.model.ranges import is_missing
@@ -26,7 +26,7 @@ CURVED = _kinds("PowerTransformer QuantileTransformer")
 FUNCTION = "sklearn.FunctionTransformer"
 
 _Path = tuple[tuple[Stage, int], ...]  # the stages that a column passed, and its place in each
-_Sample = Callable[[], Any]  # gives one row of a step's input
+Sample = Callable[..., Any]  # gives a step's input for encoded rows, or by default for one row
 
 
 class Column(NamedTuple):
@@ -56,23 +56,26 @@ class InputColumn:
 class Tracer:
     """Walks a pipeline's steps. Each method takes a step's input columns and gives its output."""
 
-    def __init__(self, width: int) -> None:
-        self.sources = [InputColumn() for _ in range(width)]
+    def __init__(self, sources: list[InputColumn], unknown: Callable[..., list[Column]]) -> None:
+        """`unknown` is the method for a step of another library's class."""
+        self.sources, self._unknown = sources, unknown
 
     def steps(
-        self, steps: Sequence[tuple[str, Any]], columns: list[Column], sample: _Sample, within: str
+        self, steps: Sequence[tuple[str, Any]], columns: list[Column], sample: Sample, within: str
     ) -> list[Column]:
         for name, step in steps:
             columns = self.step(step, columns, sample, f"{within}{name}")
             sample = _after(step, sample)
         return columns
 
-    def step(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> list[Column]:
+    def step(self, step: Any, columns: list[Column], sample: Sample, place: str) -> list[Column]:
         if is_skipped(step):
             return columns
         kind = kind_of(step, _METHODS, ("transform",))
+        if kind is None and not is_sklearn(step):
+            return self._unknown(step, columns, sample, place)
         if kind is None:
-            raise _refusal(
+            raise refusal(
                 step,
                 place,
                 "it mixes columns, or is not known to map each column on its own. Optimise the "
@@ -80,15 +83,15 @@ class Tracer:
             )
         return _METHODS[kind](self, step, columns, sample, place)
 
-    def pipeline(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def pipeline(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         return self.steps(step.steps, columns, sample, f"{place}__")
 
-    def frozen(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def frozen(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         return self.step(step.estimator, columns, sample, place)
 
-    def branches(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def branches(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         if step.transformer_weights:
-            raise _refusal(step, place, "it has transformer_weights, which trees do not need")
+            raise refusal(step, place, "it has transformer_weights, which trees do not need")
         is_union = hasattr(step, "transformer_list")
         result = []
         for name, branch, *_ in step.transformer_list if is_union else step.transformers_:
@@ -98,7 +101,7 @@ class Tracer:
                 result += self.step(branch, [columns[i] for i in chosen], own, f"{place}__{name}")
         return result
 
-    def scaler(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def scaler(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         least = math.ulp(0) if getattr(step, "method", None) == "box-cox" else -math.inf
         if not getattr(step, "standardize", False):
             return _through(Stage(step, sample, place, least=least), columns)
@@ -107,7 +110,7 @@ class Tracer:
         power.standardize, power._sklearn_output_config = False, {"transform": "default"}
         return self.steps([("", power), ("", step._scaler)], columns, sample, place)
 
-    def function(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def function(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         if step.validate:
             self._refuse_nan(columns)
         if step.func is None:
@@ -116,10 +119,10 @@ class Tracer:
             direction = direction_of(step.func, step.kw_args, -math.inf, math.inf)
         except TypeError as error:
             name = getattr(step.func, "__name__", step.func)
-            raise _refusal(step, place, f"{name} cannot be shown monotone, as {error}") from None
+            raise refusal(step, place, f"{name} cannot be shown monotone, as {error}") from None
         return _through(Stage(step, sample, place, direction), columns) if direction else columns
 
-    def binning(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def binning(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         self._refuse_nan(columns)
         counts = getattr(step, "n_bins_", [2] * len(columns))
         ordinal = copy.copy(step)
@@ -132,13 +135,13 @@ class Tracer:
         is_one_hot = getattr(step, "encode", "ordinal") != "ordinal"
         return _discrete(columns, counts if is_one_hot else 1)
 
-    def encoder(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def encoder(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         holds_nan = []
         for column, categories in zip(columns, step.categories_, strict=True):
             source, labels = self.sources[column.source], python_labels(categories)
             known = [label for label in labels if not is_missing(label)]
             if column.path and not column.discrete:
-                raise _refusal(step, place, "it encodes numbers that were transformed before it")
+                raise refusal(step, place, "it encodes numbers that were transformed before it")
             if not column.discrete:
                 source.labels |= dict.fromkeys(known)
                 source.is_encoded = True
@@ -157,7 +160,7 @@ class Tracer:
             return _discrete(columns, len(step.classes_))
         return [Column(c.source, (), True, nan) for c, nan in zip(columns, holds_nan, strict=True)]
 
-    def imputer(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def imputer(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         self._note_marker(step, columns, place)
         result = []
         for column, fill in zip(columns, python_labels(step.statistics_), strict=True):
@@ -169,14 +172,14 @@ class Tracer:
             result += self.indicator(step.indicator_, columns, sample, place)
         return result
 
-    def indicator(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def indicator(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         self._note_marker(step, columns, place)
         shown = step.features_.tolist()
         if step.error_on_new:
             self._refuse_nan([c for index, c in enumerate(columns) if index not in shown])
         return _discrete([columns[index] for index in shown], 1)
 
-    def selector(self, step: Any, columns: list[Column], sample: _Sample, place: str) -> Any:
+    def selector(self, step: Any, columns: list[Column], sample: Sample, place: str) -> Any:
         if not accepts_missing(step.transform, len(columns)):
             self._refuse_nan(columns)
         return [columns[index] for index in step.get_support(indices=True)]
@@ -193,7 +196,7 @@ class Tracer:
                 source.missing_is_none = True
             elif not column.discrete:
                 if column.path or source.marker not in (None, marker):
-                    raise _refusal(step, place, f"it looks for {marker!r} in transformed numbers")
+                    raise refusal(step, place, f"it looks for {marker!r} in transformed numbers")
                 source.marker = marker
         if marker is not None:
             self._refuse_nan(columns)
@@ -205,6 +208,7 @@ class Tracer:
 
 _METHODS: dict[str, Callable[..., list[Column]]] = {
     "sklearn.Pipeline": Tracer.pipeline,
+    "imblearn.Pipeline": Tracer.pipeline,
     "sklearn.FrozenEstimator": Tracer.frozen,
     **dict.fromkeys(_kinds("ColumnTransformer FeatureUnion"), Tracer.branches),
     **dict.fromkeys(AFFINE | CURVED, Tracer.scaler),
@@ -218,7 +222,9 @@ _METHODS: dict[str, Callable[..., list[Column]]] = {
 
 
 def is_skipped(step: Any) -> bool:
-    return step is None or isinstance(step, str)
+    """imbalanced-learn's samplers act only while a pipeline is fitted."""
+    is_sampler = hasattr(step, "fit_resample") and not hasattr(step, "transform")
+    return step is None or isinstance(step, str) or is_sampler
 
 
 def _through(stage: Stage, columns: list[Column]) -> list[Column]:
@@ -230,18 +236,21 @@ def _discrete(columns: list[Column], counts: Any) -> list[Column]:
     return [Column(source, discrete=True, holds_nan=False) for source in sources.tolist()]
 
 
-def _after(step: Any, sample: _Sample) -> _Sample:
-    # A copy, as a step may be set to work in place.
-    return sample if is_skipped(step) else cache(lambda: step.transform(copy.deepcopy(sample())))
+def _after(step: Any, sample: Sample) -> Sample:
+    def run(*rows: np.ndarray) -> Any:
+        return step.transform(copy.deepcopy(sample(*rows)))  # a step may be set to work in place
+
+    one_row = cache(run)
+    return sample if is_skipped(step) else lambda *rows: run(*rows) if rows else one_row()
 
 
-def _selected(columns: Sequence[int], sample: _Sample) -> _Sample:
+def _selected(columns: Sequence[int], sample: Sample) -> Sample:
     from sklearn.utils import _safe_indexing
 
-    return lambda: _safe_indexing(sample(), list(columns), axis=1)
+    return lambda *rows: _safe_indexing(sample(*rows), list(columns), axis=1)
 
 
-def _refusal(step: Any, place: str, reason: str) -> UnsupportedModelError:
+def refusal(step: Any, place: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"The pipeline's step {place!r}, {type(step).__name__}, is not supported: {reason}."
     )

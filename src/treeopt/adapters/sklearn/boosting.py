@@ -28,6 +28,7 @@ from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
 from treeopt.model.ensemble import Ensemble, Feature, Rounds
 from treeopt.model.form import Form
+from treeopt.model.outputs import Output
 from treeopt.model.trees import assemble, tree_sizes
 
 _TREES = {"sklearn.DecisionTreeRegressor", "sklearn.DecisionTreeClassifier"}
@@ -159,4 +160,7 @@ def read_adaboost(model: Any, given: Given) -> Reading:
     features, form = read_inputs(model, takes_missing=False)
     rounds = Rounds(np.arange(1, len(members) + 1), weights.copy())
     ensemble = Ensemble(features, trees, base, *head, rounds=rounds, form=form)
-    return Reading(ensemble, sum_rounding(trees, base), model.predict_proba, takes_array=True)
+    margins = tuple(map(Output, (n_classes - 1) * np.eye(len(base))))
+    return Reading(
+        ensemble, sum_rounding(trees, base), model.predict_proba, takes_array=True, margins=margins
+    )

@@ -17,6 +17,7 @@ from treeopt.adapters.reading import (
     fitted_names,
     public_method,
     separate_head,
+    threshold_rule,
     unknown_format,
 )
 from treeopt.adapters.rounding import sum_rounding
@@ -26,6 +27,7 @@ from treeopt.model import links
 from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.model.form import Form
 from treeopt.model.labels import python_labels
+from treeopt.model.outputs import Output, weighted_sum
 from treeopt.model.trees import Trees, assemble, tree_sizes, with_subsets
 
 _NODE_FIELDS = {"left_child", "right_child", "feature", "threshold", "missing_go_to_left"}
@@ -122,8 +124,12 @@ def read_isolation_forest(model: Any, given: Given) -> Reading:
         tree = np.repeat(np.arange(len(structures)), tree_sizes(trees))
         trees = trees._replace(feature=columns[tree, trees.feature] * (trees.left >= 0))
     features, form = read_inputs(model, accepts_missing(model.score_samples, model.n_features_in_))
-    base, head = np.zeros(1), separate_head(1, links.normality)
-    ensemble = Ensemble(features, trees, base, *head, rounds=averaged(len(structures)), form=form)
+    # The outliers' output is the anomaly score of Liu et al., which is minus `score_samples`.
+    normality = Output(np.ones(1), links.normality)
+    outputs = weighted_sum([(-1, normality)]), normality
+    head = Head(outputs, (-1, 1), *threshold_rule(normality, 1, model.offset_))
+    base, rounds = np.zeros(1), averaged(len(structures))
+    ensemble = Ensemble(features, trees, base, *head, rounds=rounds, form=form, is_detector=True)
     return Reading(ensemble, sum_rounding(trees, base), model.score_samples, takes_array=True)
 
 

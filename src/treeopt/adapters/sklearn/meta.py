@@ -1,6 +1,7 @@
 """Reading scikit-learn's meta-estimators, which wrap other models or add them up."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from treeopt.adapters.reading import (
     Head,
     Reading,
     accepts_missing,
+    blended_head,
     fitted_names,
     public_method,
     refuse_stored_zeros,
     separate_head,
+    with_head,
 )
-from treeopt.adapters.registry import read_member
-from treeopt.adapters.rewiring import by_label, with_features
+from treeopt.adapters.registry import PREDICTING, is_sklearn, kind_of, read_member
 from treeopt.adapters.rounding import (
     Rounding,
     largest_score,
@@ -25,9 +27,20 @@ from treeopt.adapters.rounding import (
     sum_rounding,
     unit_roundoff,
 )
+from treeopt.adapters.sklearn.members import (
+    align,
+    name_of,
+    on_classes,
+    response,
+    shared_dtype,
+    shared_form,
+    side_by_side,
+)
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Feature, Output, Rounds
+from treeopt.model import links
+from treeopt.model.ensemble import Ensemble, Rounds
 from treeopt.model.form import Form
+from treeopt.model.outputs import AnyOutput, is_linear, softmax_of, through, weighted_sum
 from treeopt.model.table import Table
 from treeopt.model.trees import Trees, join, tree_sizes
 
@@ -37,30 +50,21 @@ def read_search(model: Any, given: Given) -> Reading:
         raise UnsupportedModelError(
             f"This {type(model).__name__} holds no fitted model. Fit it with refit=True."
         )
-    return read_member(model.best_estimator_, given, f"the best estimator of {_name(model)}")
+    return read_member(model.best_estimator_, given, f"the best estimator of {name_of(model)}")
 
 
 def read_frozen(model: Any, given: Given) -> Reading:
-    return read_member(model.estimator, given, _name(model))
+    return read_member(model.estimator, given, name_of(model))
 
 
 def read_multi_output(model: Any, given: Given) -> Reading:
     members = [
-        read_member(member, given, f"output {index} of {_name(model)}")
+        read_member(member, given, f"output {index} of {name_of(model)}")
         for index, member in enumerate(model.estimators_)
     ]
-    ensembles = [member.ensemble for member in members]
-    features, parts = _align(model, ensembles)
-    # Each member is a regressor with one output, and so one score.
-    parts = [part._replace(score=part.score + index) for index, part in enumerate(parts)]
-    outputs = tuple(
-        Output(row * ensemble.outputs[0].weights, ensemble.outputs[0].link)
-        for row, ensemble in zip(np.eye(len(members)), ensembles, strict=True)
-    )
-    base = np.concatenate([ensemble.base for ensemble in ensembles])
-    ensemble = Ensemble(features, join(parts), base, outputs, form=_shared_form(ensembles))
-    rounding = Rounding(*np.max([member.rounding for member in members], axis=0).tolist())
-    return Reading(ensemble, rounding, model.predict, dtype=_shared_dtype(members))
+    whole, views = side_by_side(model, members)
+    outputs = tuple(view.ensemble.outputs[0] for view in views)
+    return whole._replace(ensemble=replace(whole.ensemble, outputs=outputs), predict=model.predict)
 
 
 def read_voting(model: Any, given: Given) -> Reading:
@@ -68,47 +72,89 @@ def read_voting(model: Any, given: Given) -> Reading:
         raise UnsupportedModelError(
             "With voting='hard', a VotingClassifier has no probabilities. Use voting='soft'."
         )
-    kept = [(i, name) for i, (name, member) in enumerate(model.estimators) if member != "drop"]
-    members = {
-        f"member {name!r} of {_name(model)}": member
-        for (_, name), member in zip(kept, model.estimators_, strict=True)
-    }
-    readings = {place: read_member(member, given, place) for place, member in members.items()}
-    ensembles = [reading.ensemble for reading in readings.values()]
-    weights = np.array([1.0 if model.weights is None else model.weights[i] for i, _ in kept])
-    features, parts = _align(model, ensembles)
-    trees, base, head, rounding = _average(model, readings, parts, weights)
-    ensemble = Ensemble(features, trees, base, *head, form=_shared_form(ensembles))
-    dtype = _shared_dtype(readings.values()) if model.weights is None else np.float64
-    return Reading(ensemble, rounding, public_method(model), dtype=dtype)
+    kept, readings = _named_members(model, given)
+    weights = np.array([1.0 if model.weights is None else model.weights[i] for i in kept])
+    reading = _sum(model, readings, weights / weights.sum())
+    return reading if model.weights is None else reading._replace(dtype=np.float64)
+
+
+def read_stacking(model: Any, given: Given) -> Reading:
+    final, classes = model.final_estimator_, getattr(model, "classes_", None)
+    wanted = "sklearn.LinearModel" if classes is None else "sklearn.LogisticRegression"
+    # scikit-learn's own linear models override `predict` only to prepare their input.
+    if kind_of(final, {wanted}, () if is_sklearn(final) else PREDICTING) is None or isinstance(
+        classes, list
+    ):
+        raise UnsupportedModelError(
+            f"The final step of {name_of(model)} is {type(final).__name__}, and treeopt follows "
+            "only a weighted sum of the members. Refit it with a linear regression, or for one "
+            "target's classes with LogisticRegression."
+        )
+    if model.passthrough:
+        raise UnsupportedModelError(
+            f"With passthrough=True, {name_of(model)} is linear in its inputs, and so not constant "
+            "between its trees' thresholds. Refit it with passthrough=False."
+        )
+    _, readings = _named_members(model, given)
+    weights, intercepts = np.atleast_2d(final.coef_), np.atleast_1d(final.intercept_)
+    if classes is None:
+        reading = _sum(model, readings, weights[0], float(intercepts[0]))
+        return reading._replace(dtype=np.result_type(reading.dtype, weights).type)
+    whole, views = side_by_side(model, readings)
+    methods = [method for method in model.stack_method_ if method is not None]
+    columns = [
+        column
+        for own in zip(model.estimators_, views, methods, strict=True)
+        for column in response(*own)
+    ]
+    margins = [
+        weighted_sum(zip(row, columns, strict=True), intercept)
+        for row, intercept in zip(weights.tolist(), intercepts.tolist(), strict=True)
+    ]
+    if len(margins) == 1:
+        head = blended_head([through(links.sigmoid, margins[0])], classes)
+    else:
+        head = blended_head(softmax_of(margins), classes)._replace(decided_by=tuple(margins))
+    return whole._replace(
+        ensemble=with_head(whole.ensemble, head),
+        predict=model.predict_proba,
+        margins=tuple(margins),
+    )
+
+
+def _named_members(model: Any, given: Given) -> tuple[list[int], list[Reading]]:
+    """The places in `estimators` of the members that are not dropped, and their readings."""
+    kept = [index for index, (_, member) in enumerate(model.estimators) if member != "drop"]
+    places = (f"member {model.estimators[index][0]!r} of {name_of(model)}" for index in kept)
+    pairs = zip(model.estimators_, places, strict=True)
+    return kept, [read_member(member, given, place) for member, place in pairs]
 
 
 def read_bagging(model: Any, given: Given) -> Reading:
     names, width = fitted_names(model), model.n_features_in_
     table = given.table
     row, fills = (None, {}) if table is None else _row_for_members(table, names or range(width))
-    readings = {}
+    readings = []
     for index, (member, drawn) in enumerate(
         zip(model.estimators_, model.estimators_features_, strict=True)
     ):
         rows = None if row is None else Table(row[:, drawn])
-        place = f"member {index} of {_name(model)}"
+        place = f"member {index} of {name_of(model)}"
         labels = {at: given.labels[i] for at, i in enumerate(drawn.tolist()) if i in given.labels}
-        readings[place] = read_member(member, Given(rows, labels), place)
-    ensembles = [reading.ensemble for reading in readings.values()]
-    features, parts = _align(model, ensembles, model.estimators_features_, names or range(width))
-    trees, base, head, rounding = _average(model, readings, parts, np.ones(len(parts)))
-    ends = np.cumsum([len(part.root) for part in parts])
-    rounds = None if base.any() else Rounds(ends, np.ones(len(parts)))
-    shared = _shared_form(ensembles)
+        readings.append(read_member(member, Given(rows, labels), place))
+    weights = np.full(len(readings), 1 / len(readings))
+    reading = _sum(model, readings, weights, 0.0, model.estimators_features_, names or range(width))
+    features, shared, rounds = reading.ensemble.features, reading.ensemble.form, None
+    if all(map(is_linear, reading.ensemble.outputs)) and not reading.ensemble.base.any():
+        rounds = Rounds(np.cumsum([len(r.ensemble.trees.root) for r in readings]), weights)
     if shared.sparse and table is not None:
-        refuse_stored_zeros(table, _name(model))
+        refuse_stored_zeros(table, name_of(model))
     sparse = shared.sparse and not fills
     form = Form(None if sparse else names, sparse, fills=fills, array_dtype=shared.array_dtype)
     if not accepts_missing(public_method(model), width, sparse=bool(fills)):
         features = tuple(feature._replace(accepts_missing=False) for feature in features)
-    ensemble = Ensemble(features, trees, base, *head, rounds=rounds, form=form)
-    return Reading(ensemble, rounding, public_method(model), dtype=_shared_dtype(readings.values()))
+    ensemble = replace(reading.ensemble, features=features, rounds=rounds, form=form)
+    return reading._replace(ensemble=ensemble)
 
 
 def _row_for_members(table: Table, names: Sequence[Hashable]) -> tuple[Any, dict[int, Any]]:
@@ -122,26 +168,50 @@ def _row_for_members(table: Table, names: Sequence[Hashable]) -> tuple[Any, dict
     return (None if dtype.char in "dO" else np.ones((1, len(positions)), dtype)), {}
 
 
-def _average(
-    model: Any, members: dict[str, Reading], parts: list[Trees], weights: np.ndarray
-) -> tuple[Trees, np.ndarray, Head, Rounding]:
-    """The weighted mean of the members' outputs: its trees, base, outputs and rounding."""
+def _sum(
+    model: Any, members: list[Reading], weights: np.ndarray, intercept: float = 0.0, *inputs: Any
+) -> Reading:
+    """A weighted sum of the members' outputs. `inputs` are the last arguments of `align`."""
+    ensembles = [member.ensemble for member in members]
+    if all(is_linear(output) for ensemble in ensembles for output in ensemble.outputs):
+        features, parts = align(model, ensembles, *inputs)
+        trees, base, head, rounding = _linear_sum(model, members, parts, weights, intercept)
+        ensemble = Ensemble(features, trees, base, *head, form=shared_form(ensembles))
+        return Reading(ensemble, rounding, public_method(model), dtype=shared_dtype(members))
+    whole, views = side_by_side(model, members, *inputs)
     classes = getattr(model, "classes_", None)
     width = 1 if classes is None else len(classes)
-    base, base_size, projected = np.zeros(width), np.zeros(width), []
-    # The mean is taken in the members' own precision, and rounds once for each of them.
-    of_mean = (len(parts) + 2) * unit_roundoff(_shared_dtype(members.values()))
-    absolute = 0.0
-    for (place, member), part, weight in zip(
-        members.items(), parts, weights / weights.sum(), strict=True
-    ):
-        ensemble = member.ensemble
-        if any(out.link is not None or out.softmax is not None for out in ensemble.outputs):
-            raise UnsupportedModelError(
-                f"The prediction of {place} is a nonlinear function of its trees, so a mean of "
-                "members is not a sum of trees. Use members that predict a sum, such as forests."
-            )
-        # Members are fitted on the classes' indices, and a bagged one may have missed some.
+
+    def summed(columns: Iterable[Sequence[AnyOutput]]) -> tuple[AnyOutput, ...]:
+        addends = (zip(weights.tolist(), own, strict=True) for own in zip(*columns, strict=False))
+        return tuple(weighted_sum(own, intercept) for own in addends)
+
+    # Members are fitted on the classes' indices, and a bagged one may have missed some.
+    outputs = summed(
+        on_classes(view.ensemble.outputs, view.ensemble.classes or [0], width)[width == 2 :]
+        for view in views
+    )
+    return whole._replace(
+        ensemble=with_head(whole.ensemble, blended_head(outputs, classes)),
+        predict=public_method(model),
+        margins=summed(view.margins for view in views)
+        if hasattr(model, "decision_function")
+        else (),
+    )
+
+
+def _linear_sum(
+    model: Any, members: list[Reading], parts: list[Trees], weights: np.ndarray, intercept: float
+) -> tuple[Trees, np.ndarray, Head, Rounding]:
+    """For members without links, the sum is one of trees: those, its base, head and rounding."""
+    classes = getattr(model, "classes_", None)
+    width = 1 if classes is None else len(classes)
+    base, base_size, projected = np.full(width, intercept), np.full(width, abs(intercept)), []
+    # The sum is taken in the members' own precision, and rounds once for each of them.
+    of_sum = (len(parts) + 2) * unit_roundoff(shared_dtype(members))
+    absolute = of_sum * abs(intercept)
+    for member, part, weight in zip(members, parts, weights, strict=True):
+        ensemble: Any = member.ensemble
         matrix = np.zeros((len(ensemble.base), width))
         matrix[:, np.array(ensemble.classes or [0])] = np.transpose(
             [o.weights for o in ensemble.outputs]
@@ -154,97 +224,11 @@ def _average(
         projected.append(part._replace(value=value, score=np.zeros_like(part.score)))
         base += ensemble.base @ matrix
         base_size += np.abs(ensemble.base) @ np.abs(matrix)
-        error = member.rounding.absolute + of_mean * largest_score(ensemble.trees, ensemble.base)
+        error = member.rounding.absolute + of_sum * largest_score(ensemble.trees, ensemble.base)
         absolute += error * np.abs(matrix).sum(axis=0).max()
     trees = join(projected)
     ours = sum_rounding(trees, base)
-    relative = max(member.rounding.relative for member in members.values()) + of_mean
+    relative = max(member.rounding.relative for member in members) + of_sum
     relative = shifted_relative(relative, base_size, trees, base)
     rounding = Rounding(float(absolute) + ours.absolute, relative + ours.relative)
     return trees, base, separate_head(width, classes=classes), rounding
-
-
-def _align(
-    model: Any,
-    members: Sequence[Ensemble],
-    columns: Sequence[np.ndarray] | None = None,
-    names: Sequence[Hashable] | None = None,
-) -> tuple[tuple[Feature, ...], list[Trees]]:
-    """The features that suit all members, and each member's trees on those.
-
-    A member's inputs are its `columns` of the features, by default all of them.
-    """
-    names = names or _fullest([tuple(f.name for f in member.features) for member in members])
-    columns = columns or [np.arange(len(names))] * len(members)
-    views: list[dict[Feature, None]] = [{} for _ in names]
-    for member, drawn in zip(members, columns, strict=True):
-        for feature, column in zip(member.features, drawn.tolist(), strict=True):
-            views[column][Feature(None, *feature[1:])] = None
-    features = tuple(_merge(model, name, list(own)) for name, own in zip(names, views, strict=True))
-    parts = []
-    for member, drawn in zip(members, columns, strict=True):
-        values = {}
-        for index, (own, column) in enumerate(zip(member.features, drawn.tolist(), strict=True)):
-            labels = features[column].categories
-            if labels is not None and labels != own.categories:
-                seen = labels if own.categories is None else map(own.categories.index, labels)
-                values[index] = np.array(list(seen), np.float64)
-        parts.append(with_features(by_label(member.trees, values), drawn))
-    return features, parts
-
-
-def _merge(model: Any, name: Hashable, views: list[Feature]) -> Feature:
-    """One feature from the ways in which members see it."""
-    labelled = [view.categories for view in views if view.categories is not None]
-    shared = set.intersection(*map(set, labelled)) if labelled else set()
-    # Members that were fitted on the same rows differ only in labels that never occurred.
-    if hasattr(model, "estimators_features_") and any(len(own) > len(shared) for own in labelled):
-        raise UnsupportedModelError(
-            f"The members of {_name(model)} know different labels of {name!r}. Encode that "
-            "column once, in a Pipeline in front of them all."
-        )
-    takes_missing = all(view.accepts_missing for view in views)
-    if labelled:
-        return Feature(name, tuple(x for x in labelled[0] if x in shared), takes_missing)
-    low = max((view.low for view in views), default=-np.inf)
-    high = min((view.high for view in views), default=np.inf)
-    # A number stands for missing only if it does so for every member.
-    sentinels = {(view.sentinel, view.hole) for view in views}
-    sentinel = sentinels.pop() if len(sentinels) == 1 else (None, None)
-    dropped = all(view.dropped for view in views)
-    absent_is_missing = any(view.absent_is_missing for view in views)
-    if absent_is_missing and not all(view.absent_is_missing for view in views):
-        raise UnsupportedModelError(
-            f"The members of {_name(model)} disagree on the zeros that `data` stores for {name!r}. "
-            "Call `eliminate_zeros()` on it, and refit."
-        )
-    return Feature(name, None, takes_missing, low, high, *sentinel, dropped, absent_is_missing)
-
-
-def _shared_form(members: Sequence[Ensemble]) -> Form:
-    forms = [member.form for member in members]
-    sparse = any(form.sparse for form in forms)
-    return Form(
-        columns=None if sparse else _fullest([form.columns or () for form in forms]) or None,
-        sparse=sparse,
-        category={index: own for form in forms for index, own in form.category.items()},
-        none=frozenset().union(*(form.none for form in forms)),
-        objects=frozenset().union(*(form.objects for form in forms)),
-        fills={index: own for form in forms for index, own in form.fills.items()},
-        array_dtype=next(
-            (f.array_dtype for f in forms if f.array_dtype.kind in "iu"), forms[0].array_dtype
-        ),
-    )
-
-
-def _fullest(spellings: list[tuple[Hashable, ...]]) -> tuple[Hashable, ...]:
-    """Of the members' names for the columns, the frame's own: LightGBM replaces their spaces."""
-    return max(spellings, key=lambda names: (len(names), "".join(map(str, names)).count(" ")))
-
-
-def _shared_dtype(members: Iterable[Reading]) -> type:
-    return np.result_type(*{member.dtype for member in members}).type
-
-
-def _name(model: Any) -> str:
-    return f"the {type(model).__name__}"

@@ -18,8 +18,9 @@ from treeopt.adapters.rounding import (
     unit_roundoff,
 )
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Output
+from treeopt.model.ensemble import Ensemble
 from treeopt.model.links import Link
+from treeopt.model.outputs import is_linear, through, weighted_sum
 from treeopt.model.trees import leaf_extent, tree_sizes
 
 _HUGE = float(np.finfo(np.float64).max)
@@ -72,12 +73,12 @@ def read_transformed_target(model: Any, given: Given) -> Reading:
         _Inverse(steps, output.link, column, len(ensemble.outputs), inner.dtype)
         for column, output in enumerate(ensemble.outputs)
     ]
-    is_plain = all(output.link is None for output in ensemble.outputs)
+    is_plain = all(map(is_linear, ensemble.outputs))
     if is_plain and all(_kind(step) in AFFINE for step in steps):
         return _rescaled(inner, inverses)._replace(predict=model.predict)
     inverses = [_monotone(inverse, ensemble) for inverse in inverses]
     outputs = tuple(
-        Output(output.weights * inverse.direction, inverse)
+        through(inverse, weighted_sum([(inverse.direction, output._replace(link=None))]))
         for output, inverse in zip(ensemble.outputs, inverses, strict=True)
     )
     # Fewer trees might predict outside a range that was found for all of them.
@@ -155,8 +156,8 @@ def _range_of_leaves(ensemble: Ensemble, index: int) -> tuple[float, float]:
     columns = trees.score[:, None] + np.arange(trees.value.shape[1])
     for total, extreme in zip(scores, leaf_extent(trees), strict=True):
         np.add.at(total, columns, extreme)
-    low, high = np.sort(output.evaluate(scores))
-    return low, high
+    least, most = scores
+    return float(output.highest(most, least)), float(output.highest(least, most))
 
 
 def _range_by_search(ensemble: Ensemble, index: int) -> tuple[float, float]:

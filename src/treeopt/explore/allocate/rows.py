@@ -7,7 +7,7 @@ import numpy as np
 
 from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Part, Requirement
 from treeopt.compiler.layout import Layout
-from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.linked import output_at
 from treeopt.compiler.presolve import apply_as_bounds
 from treeopt.compiler.rows import row_limit
 from treeopt.compiler.ties import computed
@@ -35,8 +35,7 @@ class ByTrees(Evaluator):
     def part(self, part: Part) -> np.ndarray:
         if not isinstance(part, ModelOutput):
             return super().part(part)
-        linked = LinkedScore(self._layout, Formula({part: 1.0}))
-        return linked.values(linked.level(self._scores))
+        return output_at(self._layout, part, self._scores)
 
 
 class RowProblem:

@@ -10,13 +10,13 @@ import numpy as np
 
 from treeopt.compiler.formulas import Formula, Requirement
 from treeopt.compiler.layout import Layout
-from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.second_input import TwoInputs
 from treeopt.core.run import Run, Status
 from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.explore.verification.result import Witness
 from treeopt.expressions.functions import prediction
+from treeopt.model.outputs import combinations
 from treeopt.problem.graph import scaled
 from treeopt.solve.answers import Answer
 from treeopt.solve.objectives import Objective, as_objective
@@ -84,15 +84,16 @@ class Pair:
         """The task with each of some sums of trees as its row 0, in which shared trees cancel.
 
         The greatest of them is at least the rise of the score, or for a softmax of the log odds.
+        A blend rises only where one of them does.
         """
         assert task.problem is not None
-        low, high = (LinkedScore(self.layout, own) for own in self._formulas[:: int(sign)])
-        leads = [high.weights - low.weights]
-        if high.softmax is not None and low.softmax is not None:
-            units, chosen = np.eye(len(high.weights)), high.softmax.chosen
-            rises = units[high.softmax.classes] - units[low.softmax.classes]
-            leads = list(rises[chosen] - np.delete(rises, chosen, axis=0))
-        for weights in leads:
+        low, high = self.outputs[:: int(sign)]
+        weigh = self.layout.score_weights
+        sums = combinations(high.definition)
+        rises = np.array([weigh(high.source, own) - weigh(low.source, own) for own in sums])
+        if not high.is_blend and (chosen := high.plain.softmax) is not None:
+            rises = rises[chosen] - np.delete(rises, chosen, axis=0)
+        for weights in {own.tobytes(): own for own in rises}.values():
             rows = scaled(task.problem.rows, [0], 0.0)
             rows.weights[0] = weights
             yield replace(task, problem=task.problem._replace(rows=rows))
@@ -104,7 +105,7 @@ class Pair:
 
     @property
     def is_softmax(self) -> bool:
-        return self.outputs[0].definition.softmax is not None
+        return not self.outputs[0].is_blend and self.outputs[0].plain.softmax is not None
 
     def change(self, answer: Answer) -> float:
         """By how much the model's own prediction is higher at an answer's second input."""

@@ -11,6 +11,8 @@ import numpy as np
 from scipy.special import logit
 
 from treeopt.adapters import thresholds
+from treeopt.adapters.catboost.diagrams import Diagrams
+from treeopt.adapters.catboost.statistics import Statistics, too_many_labels
 from treeopt.adapters.reading import (
     NOT_STORED,
     Given,
@@ -26,13 +28,15 @@ from treeopt.adapters.reading import (
 from treeopt.adapters.rounding import largest_score, sum_rounding
 from treeopt.errors import InputError, UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Output, Rounds
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
 from treeopt.model.form import Form
 from treeopt.model.labels import listing, other_spellings
+from treeopt.model.outputs import Output
 from treeopt.model.table import misspelled
 from treeopt.model.trees import Trees, assemble, ragged, with_subsets
 
 _Split = dict[str, Any]
+_MOST_FLAGS = 500_000_000
 _NEVER = 800.0  # a class this far behind has a probability of 0
 
 
@@ -42,11 +46,6 @@ def read_model(model: Any, given: Given) -> Reading:
     features, form = _read_features(model, given)
     document = _export(model, features, form)
     info = document["features_info"]
-    if info.get("ctrs"):
-        raise UnsupportedModelError(
-            "This CatBoost model splits on target statistics of its categorical features. Refit it "
-            "with one_hot_max_size at least as large as the number of labels of each."
-        )
     entries = [*info.get("float_features", ()), *info.get("categorical_features", ())]
     if max(entry["flat_feature_index"] for entry in entries) >= len(features):
         raise UnsupportedModelError(
@@ -54,7 +53,8 @@ def read_model(model: Any, given: Given) -> Reading:
             "Pass the model as it was fitted."
         )
     hashes = _label_hashes(document, features)
-    _check_labels(model, features, form, info, hashes, given)
+    statistics = Statistics(document, hashes)
+    _check_labels(model, features, form, _known_hashes(info, statistics), hashes, given)
     if "oblivious_trees" in document:
         shape, splits, split_at = _symmetric(document["oblivious_trees"])
     elif "trees" in document:
@@ -64,6 +64,8 @@ def read_model(model: Any, given: Given) -> Reading:
     scale, bias = document["scale_and_bias"]
     shape = shape._replace(value=shape.value * scale)
     trees = _fill_splits(shape, splits, split_at, info, hashes)
+    if info.get("ctrs"):
+        trees = _with_statistics(trees, splits, split_at, statistics)
     base = np.resize(np.array(bias, np.float64), trees.value.shape[1])
     trees, base = _with_absent_classes(model, document["model_info"], trees, base)
     head, predict = _read_head(model, document["model_info"], len(base))
@@ -126,11 +128,22 @@ def _label_hashes(document: dict[str, Any], features: list[Feature]) -> dict[int
     }
 
 
+def _known_hashes(info: dict[str, Any], statistics: Statistics) -> dict[int, np.ndarray]:
+    """For each categorical feature, the hashes of the labels that the model tells apart."""
+    one_hot = {
+        e["flat_feature_index"]: e.get("values") for e in info.get("categorical_features", ())
+    }
+    return {
+        index: np.mod(values, 2**32) if values else statistics.known_hashes(index)
+        for index, values in one_hot.items()
+    }
+
+
 def _check_labels(
     model: Any,
     features: list[Feature],
     form: Form,
-    info: dict[str, Any],
+    known: dict[int, np.ndarray],
     hashes: dict[int, np.ndarray],
     given: Given,
 ) -> None:
@@ -138,8 +151,7 @@ def _check_labels(
 
     The model keeps only the hashes that it splits on, so it takes a misspelled label in silence.
     """
-    for entry in info.get("categorical_features", ()):
-        index, split_on = entry["flat_feature_index"], np.mod(entry.get("values", []), 2**32)
+    for index, split_on in known.items():
         name, labels = features[index].name, features[index].categories or ()
         unmatched = np.setdiff1d(split_on, hashes[index])
         spare = [labels[code] for code in np.flatnonzero(~np.isin(hashes[index], split_on))]
@@ -236,6 +248,8 @@ def _fill_splits(
         elif split["split_type"] == "OneHotFeature":
             entry = categorical[split["cat_feature_index"]]
             rows.append((entry["flat_feature_index"], split["value"] % 2**32, True))
+        elif split["split_type"] == "OnlineCtr":
+            rows.append((-1, 0, True))  # left to `_with_statistics`
         else:
             raise unknown_format("CatBoost", f"splits of the type {split['split_type']!r}")
     feature, border, nan_left = np.array(rows, np.float64).reshape(-1, 3).T
@@ -248,6 +262,23 @@ def _fill_splits(
         flags = border[split_at[here], None] != own  # only the label that matches goes right
         trees = with_subsets(trees, [(nodes[here], flags)])
     return trees
+
+
+def _with_statistics(
+    trees: Trees, splits: list[_Split], split_at: np.ndarray, statistics: Statistics
+) -> Trees:
+    """Restate the splits on target statistics as splits on the features behind them."""
+    diagrams, numbers = Diagrams(), dict[int, int]()
+    diagram = np.full(len(splits), -1)
+    for position, split in enumerate(splits):
+        if split["split_type"] == "OnlineCtr":
+            if split["split_index"] not in numbers:
+                diagrams.add(*statistics.sides(split))
+            diagram[position] = numbers.setdefault(split["split_index"], len(numbers))
+        if diagrams.n_flags > _MOST_FLAGS:
+            raise too_many_labels(f"Its sets of labels take over {_MOST_FLAGS:,} bytes")
+    nodes, diagram = np.flatnonzero(trees.left >= 0), diagram[split_at]
+    return diagrams.grafted(trees, nodes[diagram >= 0], diagram[diagram >= 0])
 
 
 def _with_absent_classes(

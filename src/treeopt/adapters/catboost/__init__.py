@@ -1,0 +1,1 @@
+"""Reading CatBoost models."""

@@ -1,0 +1,152 @@
+"""CatBoost's splits on target statistics, as tables of the side to which each input goes.
+
+A statistic belongs to a *combination*: some categorical features, and perhaps the outcomes of some
+other splits. The model hashes their values together, and keeps counts of the target under each
+hash that it met in training. The rules are those of `static_ctr_provider.cpp`, `ctr_provider.h`
+and `online_ctr.h` in CatBoost's `libs/model`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treeopt.adapters import thresholds
+from treeopt.adapters.catboost.diagrams import Axis
+from treeopt.adapters.reading import unknown_format
+from treeopt.errors import UnsupportedModelError
+
+_MULTIPLIER = 0x4906BA494954CB65
+_EMPTY_BUCKET = 2**64 - 1
+_MOST_ENTRIES = 30_000_000  # in the table of one combination
+
+
+class _Counts(NamedTuple):
+    """What a model has counted for one combination."""
+
+    keys: np.ndarray  # (keys,) rising hashes
+    counts: np.ndarray  # (keys + 1, columns) with a last row of zeros, for any other hash
+    denominator: int  # of a frequency
+
+
+class Statistics:
+    """The statistics of an exported model, for labels with the given unsigned hashes."""
+
+    def __init__(self, document: dict[str, Any], hashes: dict[int, np.ndarray]) -> None:
+        info, self._hashes = document["features_info"], hashes
+        self._numeric = {e["feature_index"]: e for e in info.get("float_features", ())}
+        self._categorical = {e["feature_index"]: e for e in info.get("categorical_features", ())}
+        self._entries = info.get("ctrs", ())
+        if self._entries:
+            _check_settings(document["model_info"].get("params", {}))
+        self._counts = {key: _read_counts(own) for key, own in document.get("ctr_data", {}).items()}
+        # A model numbers its splits: the numeric ones, the one-hot ones, and then these.
+        first = sum(len(entry["borders"] or ()) for entry in self._numeric.values())
+        first += sum(len(entry.get("values", ())) for entry in self._categorical.values())
+        splits = [(entry, border) for entry in self._entries for border in entry["borders"]]
+        self._splits = dict(enumerate(splits, first))
+        self._rows: dict[str, tuple[list[Axis], np.ndarray]] = {}
+
+    def sides(self, split: dict[str, Any]) -> tuple[list[Axis], np.ndarray]:
+        """A split's axes, shortest first, and a table over them that says where it goes left."""
+        entry, border = self._splits[split["split_index"]]
+        if border != split["border"]:
+            raise unknown_format("CatBoost", "a numbering of splits")
+        if (key := entry["identifier"]) not in self._rows:
+            self._rows[key] = self._look_up(entry["elements"], self._counts[key].keys)
+        axes, rows = self._rows[key]
+        return axes, ~(_statistic(entry, self._counts[key]) > np.float32(border))[rows]
+
+    def known_hashes(self, feature: int) -> np.ndarray:
+        """The hashes of a feature's labels in training, if it has a statistic of its own."""
+        for entry in self._entries:
+            first, *others = entry["elements"]
+            if not others and self._element(first)[0].feature == feature:
+                undo = np.uint64(pow(_MULTIPLIER, -2, 2**64))
+                return (self._counts[entry["identifier"]].keys * undo % 2**32).astype(np.int64)
+        return np.empty(0, np.int64)
+
+    def _look_up(self, elements: list[Any], keys: np.ndarray) -> tuple[list[Axis], np.ndarray]:
+        """A combination's axes, and the row of counts for each of its values."""
+        axes, values = zip(*map(self._element, elements), strict=True)
+        if (size := math.prod(map(len, values))) > _MOST_ENTRIES:
+            raise too_many_labels(f"One of its combinations of features has {size:,} values")
+        hashed, multiplier = np.zeros((), np.uint64), np.uint64(_MULTIPLIER)
+        for own in values:
+            hashed = multiplier * (hashed[..., None] + multiplier * own.astype(np.uint64))
+        rows = keys.searchsorted(hashed)
+        rows[np.append(keys, np.uint64(0))[rows] != hashed] = len(keys)
+        order = np.argsort(
+            [(a.threshold is None) * n for a, n in zip(axes, rows.shape, strict=True)]
+        )
+        return [axes[i] for i in order], rows.transpose(order).astype(np.int32, order="C")
+
+    def _element(self, element: dict[str, Any]) -> tuple[Axis, np.ndarray]:
+        """One part of a combination, and the number that is hashed for each place on its axis."""
+        kind = element["combination_element"]
+        if kind == "float_feature":
+            return numeric_axis(self._numeric[element["float_feature_index"]], element), np.arange(
+                2
+            )
+        feature = self._categorical[element["cat_feature_index"]]["flat_feature_index"]
+        if kind == "cat_feature_value":
+            return Axis(feature), self._hashes[feature].astype(np.uint32).view(np.int32)
+        if kind == "cat_feature_exact_value":
+            return Axis(feature), self._hashes[feature] == element["value"] % 2**32
+        raise unknown_format("CatBoost", f"a combination with a part of the type {kind!r}")
+
+
+def numeric_axis(feature: dict[str, Any], split: dict[str, Any]) -> Axis:
+    threshold = thresholds.last_rounding_to(split["border"]).item()
+    return Axis(
+        feature["flat_feature_index"], threshold, feature["nan_value_treatment"] != "AsTrue"
+    )
+
+
+def too_many_labels(reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"This CatBoost model combines features with too many labels. {reason}. Pass `data` with "
+        "just the labels that matter, or refit it with max_ctr_complexity=1."
+    )
+
+
+def _check_settings(parameters: dict[str, Any]) -> None:
+    """The export keeps one table for each combination and type, whatever the target's borders."""
+    settings = parameters.get("cat_feature_params", {})
+    groups = [settings.get(name, ()) for name in ("simple_ctrs", "combinations_ctrs")]
+    for group in (*groups, *(settings.get("per_feature_ctrs") or {}).values()):
+        kinds = {(own["ctr_type"], str(own.get("target_binarization"))) for own in group}
+        if len(kinds) > len(dict(kinds)):
+            raise UnsupportedModelError(
+                "This CatBoost model has statistics of one type on different borders of the "
+                "target, and its export keeps just one of them. Refit it with one "
+                "TargetBorderCount and TargetBorderType for each type."
+            )
+
+
+def _read_counts(table: dict[str, Any]) -> _Counts:
+    flat, stride = table["hash_map"], table["hash_stride"]
+    keys = np.array(list(map(int, flat[::stride])), np.uint64)
+    counts = np.transpose([flat[column::stride] for column in range(1, stride)])
+    order = keys.argsort()[: np.count_nonzero(keys != _EMPTY_BUCKET)]
+    counts = np.vstack([counts[order], np.zeros(stride - 1)])
+    return _Counts(keys[order], counts, table["counter_denominator"])
+
+
+def _statistic(entry: dict[str, Any], table: _Counts) -> np.ndarray:
+    """The statistic for each row of counts, in float32 as the model computes it."""
+    kind, counts, level = entry["ctr_type"], table.counts, entry["target_border_idx"]
+    if kind == "Borders":  # the share of targets above a level
+        part, whole = counts[:, level + 1 :].sum(axis=1), counts.sum(axis=1)
+    elif kind == "Buckets":  # the share at that level
+        part, whole = counts[:, level], counts.sum(axis=1)
+    elif kind in ("Counter", "FeatureFreq"):
+        part, whole = counts[:, 0], table.denominator
+    elif kind in ("BinarizedTargetMeanValue", "FloatTargetMeanValue"):
+        part, whole = counts.T
+    else:
+        raise unknown_format("CatBoost", f"a statistic of the type {kind!r}")
+    names = "prior_numerator", "prior_denomerator", "shift", "scale"  # sic
+    prior_part, prior_whole, shift, scale = np.array([entry[name] for name in names], np.float32)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return ((np.float32(part) + prior_part) / (np.float32(whole) + prior_whole) + shift) * scale
