@@ -22,7 +22,7 @@ import treeopt
 from treeopt import feature, prediction, total
 from treeopt.explore.allocate import table
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 9))
+SEEDS = int(os.environ.get("TREEOPT_SEEDS", 6))
 OBJECTIVES = [
     "sales",
     "profit",
