@@ -66,9 +66,7 @@ class SoftmaxRise:
         while status is None and self._open and -self._open[0].priority > self._wanted:
             run.show(self._best.value, bound := -self._open[0].priority, len(self._open))
             status = run.stop_reason(self._best.value, bound) or self._explore()
-        bound = (
-            self._best.value if status is None else max(-self._open[0].priority, self._best.value)
-        )
+        bound = max(-self._open[0].priority if status else -math.inf, self._best.value)
         return self._best._replace(status=status or Status.OPTIMAL, bound=bound)
 
     @property
@@ -98,8 +96,8 @@ class SoftmaxRise:
 
     def _highest(self, lead: int, needed: float, low: float, high: float) -> Answer:
         """Maximise the higher probability, with the lower at most `high`."""
-        pair, side = self._pair, int(self._sign)
-        lower, higher = (pair.inputs.first, pair.inputs.second)[::side][0], pair.outputs[::side][1]
+        pair, is_rise = self._pair, self._sign > 0
+        lower, higher = pair.inputs.first if is_rise else pair.inputs.second, pair.outputs[is_rise]
         objective = as_objective(pair.layout, Formula({higher: 1.0}), 1.0)
         task = pair.task(objective, pair.requirements + lower.requirements(pair.expression <= high))
         weights = self._leads[lead].problem.rows.weights[:1]  # type: ignore[union-attr]
@@ -110,8 +108,6 @@ class SoftmaxRise:
         return self._prepare(task).solve(run)
 
     def _keep(self, answer: Answer) -> None:
-        if (
-            answer.point is not None
-            and (rise := self._sign * self._pair.change(answer)) > self._best.value
-        ):
+        rise = -math.inf if answer.point is None else self._sign * self._pair.change(answer)
+        if rise > self._best.value:
             self._best = answer._replace(value=rise)
