@@ -256,7 +256,7 @@ def _moved_inwards(
     """The cells' ends, of which those that are thresholds move by up to the margin."""
     own = slice(*layout.cells.start[feature : feature + 2])
     whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
-    by = np.fmin(margin, np.where(is_open, high - low, 0.0) / 4)
+    by = np.fmin(margin, np.subtract(high, low, np.zeros(len(low)), where=is_open) / 4)
     has_next = np.append(~np.isnan(whole_low[1:]), False)
     has_previous = np.arange(len(low)) > 0
     return low + by * (has_previous & (low == whole_low)), high - by * (

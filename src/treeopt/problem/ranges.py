@@ -11,6 +11,7 @@ import numpy as np
 
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, SUM_ROUNDING
 from treeopt.problem.bounds import score_spans
+from treeopt.problem.cell_spans import cell_spans
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import with_ends
 from treeopt.problem.operations import MAXIMUM, PRODUCT, Curve, Operation, change
@@ -69,7 +70,7 @@ class Ranges:
     varied : dict
         By row, the features that change its linear part.
     has_trees : dict
-        By row, whether trees change its linear part.
+        By row, whether trees change it.
     """
 
     def __init__(self, problem: Problem, graph: Graph, low: list[float], high: list[float]) -> None:
@@ -123,7 +124,25 @@ class Ranges:
         own = slice(*self.problem.cells.start[feature : feature + 2])
         rest = self._sum_high[row] - self._best[0, place, feature]
         low, high = rest - self._tops[1, place, own], rest + self._tops[0, place, own]
-        return own, np.minimum(low, self.high[row]), np.maximum(high, self.low[row])
+        return own, low, high
+
+    def by_cell(self, row: int, feature: int) -> np.ndarray:
+        """A row's least and most with a feature in each of its cells, shape (2, its cells)."""
+        problem, place = self.problem, self._place[row]
+        own = slice(*problem.cells.start[feature : feature + 2])
+        terms = self._tops[::-1, place, own] + (
+            self._best[::-1, place].sum(axis=1) - self._best[::-1, place, feature]
+        )[:, None]
+        ends = problem.rows.constant[row] + np.where(problem.allowed[own], terms, 0.0) * [[-1], [1]]
+        ends += cell_spans(problem, problem.rows.weights[row], feature)
+        for index in self._graph.live:
+            operation = self._graph.operations[index]
+            for coefficient in (c for used, c in operation.uses if used == row):
+                span, curve = np.array(self.spans[index])[:, None], operation.curve
+                if curve is not None and curve.is_rising:
+                    span = curve(self.by_cell(operation.operands[0], feature))
+                ends += coefficient * (span if coefficient > 0 else span[::-1])
+        return ends.clip(self.low[row], self.high[row])
 
     def _forward(self) -> bool:
         for index in self._graph.live:
@@ -132,7 +151,9 @@ class Ranges:
                 return False
             low, high = (min(max(end, -HUGE), HUGE) for end in self._span(index, operation))
             self.spans[index] = low, high
+            has_trees = any(self.has_trees[row] for row in operation.operands)
             for row, coefficient in operation.uses:
+                self.has_trees[row] = self.has_trees.get(row, False) or has_trees
                 ends = coefficient * low, coefficient * high
                 self._sum_low[row] += min(ends)
                 self._sum_high[row] += max(ends)

@@ -25,6 +25,7 @@ from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SUM_ROUNDING
+from treeopt.errors import SolverError
 from treeopt.problem.edit import concatenated, splits_from_runs
 from treeopt.problem.forest import evaluate
 from treeopt.problem.graph import appended, extracted, scaled, with_minimum
@@ -37,6 +38,7 @@ from treeopt.solve.worst_case import Adversaries
 
 _GRACE_SECONDS = 0.5  # past the time limit, to find the worst case of the last input
 _PATIENCE = 0.2  # the share of a time limit after which any safe input is wanted
+_MOST_POLICIES = 60  # beyond a node's first
 _MOST_DIVES = 30  # solves in the search for such an input
 _DIVE_SHARE = 0.1  # of the time that is left, for each of them
 
@@ -253,6 +255,11 @@ class _RobustSearch:
         is_candidate = (old.cell != new.cell) & self._layout.is_read
         is_candidate[[*self._layout.tolerances.copies, *self._layout.derived]] = False
         features = np.flatnonzero(is_candidate)
+        if len(node.more) == _MOST_POLICIES:
+            raise SolverError(
+                "The worst case could not be settled: it changes too often within one cell. Give "
+                "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
+            )
         if not len(features):
             return self._push(bound, node._replace(more=(*node.more, (row, new.policies[row]))))
         # Each anchor with one feature taken from the other, and then each as it is.

@@ -131,7 +131,7 @@ class NonlinearAdversary:
         """A problem on some cells, with the followers' ties as its constraints."""
         if self._followers.any:
             ties: Any = self._followers.ties
-            rows, feature = ties.rows, self._layout.cell_feature
+            rows, feature, allowed = ties.rows, self._layout.cell_feature, allowed & ties.allowed
             if len(self._x):  # The ties are in the user's units, and the chosen inputs are held.
                 is_held = feature < self._layout.tolerances.first_copy
                 value = np.where(is_held, np.nan_to_num(self._user_x)[feature], 0.0)

@@ -82,6 +82,9 @@ def side_of(
     facets = _mccormick(operation, ranges, ranges.spans[index], sign)
     if is_fixed[1] or (is_fixed[0] and operation.kind == PRODUCT):
         return Side(facets[:1], True)
+    for own, other in (operation.operands, operation.operands[::-1]):
+        if operation.kind == PRODUCT and own in single and ranges.has_trees[other]:
+            return Side([_product_by_cell(ranges, own, other, sign, near)])
     if near is not None:
         inside = {r: min(max(near[r], ranges.low[r]), ranges.high[r]) for r in operation.operands}
         facets.sort(key=lambda facet: sign * facet.at(inside))  # type: ignore[arg-type]
@@ -146,30 +149,52 @@ def _line(
         return slope, curve(at) - slope * at
 
 
+def _product_by_cell(
+    ranges: Ranges, row: int, other: int, sign: float, near: Sequence[float] | None
+) -> Facet:
+    """A row u of one feature times a row v with trees, as `u0 * v + (u - u0) * v`.
+
+    The second term takes v's range in each cell of the feature. That is far narrower than its whole
+    range where v depends much on the feature, as demand does on its price.
+    """
+    least, most = ranges.low[row], ranges.high[row]
+    centre = least / 2 + most / 2 if near is None else min(max(near[row], least), most)
+    low, high = _ends_by_cell(ranges, row)
+    ends = ranges.by_cell(other, int(ranges.varied[row][0]))
+    first, last = (sign * (sign * (end - centre) * ends).max(axis=0) for end in (low, high))
+    slope = (last - first) / np.where(high > low, high - low, np.inf)
+    return Facet(0.0, ((other, centre),), _as_terms(ranges, row, slope, first - slope * low))
+
+
+def _ends_by_cell(ranges: Ranges, row: int) -> tuple[np.ndarray, np.ndarray]:
+    own, low, high = ranges.term_ends(row)
+    is_allowed = ranges.problem.allowed[own]
+    return np.where(is_allowed, low, ranges.low[row]), np.where(is_allowed, high, ranges.low[row])
+
+
+def _as_terms(ranges: Ranges, row: int, slope: np.ndarray, constant: np.ndarray) -> CellTerms:
+    """`slope * row + constant` in each cell of a row's one feature."""
+    problem, (own, low, _) = ranges.problem, ranges.term_ends(row)
+    given = np.where(problem.allowed[own], problem.rows.slope[row, own], 0.0)
+    start = np.where(given > 0, problem.cells.low[own], problem.cells.high[own])
+    at_zero = np.where(problem.allowed[own], low, 0.0) - given * np.where(given != 0, start, 0.0)
+    return CellTerms(int(ranges.varied[row][0]), own, slope * given, slope * at_zero + constant)
+
+
 def _by_cell(curve: Curve, ranges: Ranges, row: int, bend: float, cuts: Sequence[float]) -> Side:
     """A curve of one feature gets a line of its own in each cell.
 
     The first tangents are where the curve is best, which is exact if nothing else moves the input.
     """
-    own, low, high = ranges.term_ends(row)
-    problem = ranges.problem
-    is_allowed = problem.allowed[own]
-    low, high = (np.where(is_allowed, end, ranges.low[row]) for end in (low, high))
-    given = problem.rows.slope[row, own]
-    start = np.where(given > 0, problem.cells.low[own], problem.cells.high[own])
-    at_zero = low - given * np.where(is_allowed & (given != 0), start, 0.0)
+    low, high = _ends_by_cell(ranges, row)
     places: list[np.ndarray | float | None] = [None]
     is_exact = bool((low == high).all())
     if bend < 0 and not is_exact:
         ends = np.array((low, np.clip(0.0, low, high), high))
         best = (-curve.bend(ranges.low[row], ranges.high[row]) * curve(ends)).argmax(axis=0)
         places = [ends[best, np.arange(len(low))], *dict.fromkeys(cuts)]
-    facets = []
-    for slope, constant in (_line(curve, low, high, at) for at in places):
-        terms = CellTerms(
-            int(ranges.varied[row][0]), own, slope * given, slope * at_zero + constant
-        )
-        facets.append(Facet(0.0, (), terms))
+    lines = (_line(curve, low, high, at) for at in places)
+    facets = [Facet(0.0, (), _as_terms(ranges, row, *line)) for line in lines]
     return Side(facets, is_exact, bend < 0)
 
 

@@ -9,6 +9,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,11 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import NONLINEAR_TIE, SOLVER_FEASIBILITY
 from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.polish import row_values
-from treeopt.problem.ranges import Graph, Ranges, whole_ranges
+from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
 from treeopt.problem.solver import Outcome, Solver, Starts
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.nonlinear.branching import Brancher, Part
+from treeopt.solve.nonlinear.local_search import NonlinearLocalSearch
 from treeopt.solve.nonlinear.relaxation import Key, Relaxation
 from treeopt.solve.outliers import check_accuracy
 
@@ -29,6 +31,7 @@ from treeopt.solve.outliers import check_accuracy
 # lead over the best known value is at least 1 / (1 + _LOOSE_GAP) of its bound's lead.
 _LOOSE_GAP = 1.0
 _PLUNGE = 0.5  # A child is searched at once while its lead is this share of the greatest.
+_LOCAL_EVERY = 32  # nodes between local searches, once the first few have had theirs
 _GOOD_STEP = 0.5  # An input that closes this share of a node's gap is worth new intervals alone.
 
 
@@ -50,7 +53,7 @@ class NonlinearSearch:
         # Only a bound above this is searched.
         self._target = self._least = self._clearing(run.cutoff, abs(run.cutoff))
         self._closed_bound = -math.inf  # of the nodes that were closed within the user's gap
-        self._order = itertools.count()
+        self._order, self._solves = itertools.count(), 0
         self._open = [_Node(-math.inf, next(self._order), part) for part in parts]
         self._next: _Node | None = None  # taken from the heap, or a child on the way down
 
@@ -73,6 +76,11 @@ class NonlinearSearch:
             status = Status.OPTIMAL if best.point else Status.INFEASIBLE
             return best._replace(status=status, bound=max(best.value, run.cutoff))
         return best._replace(status=status or Status.GAP_LIMIT, bound=self._bound)
+
+    @cached_property
+    def _local_search(self) -> NonlinearLocalSearch:
+        widths = np.subtract(self._root.high, self._root.low)
+        return NonlinearLocalSearch(self._problem, np.where((widths > 0) & (widths < HUGE), widths, 1.0))
 
     @property
     def _bound(self) -> float:
@@ -113,6 +121,9 @@ class NonlinearSearch:
         values, sizes = self._try(point := Points(cell, x))
         if not found.status.is_conclusive:
             return found.status
+        self._solves += 1
+        if bound > self._target and (self._target > before or self._solves.bit_count() == 1 or self._solves % _LOCAL_EVERY == 0):
+            self._try(self._local_search.improved(point))
 
         keys = self._to_blame(relaxation, point, values, sizes) if bound > self._target else []
         brancher = Brancher(part, graph, ranges, relaxation, self._root, point, values)

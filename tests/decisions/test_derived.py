@@ -1,0 +1,201 @@
+"""Derived features, against a grid of their parts with the columns recomputed by pandas."""
+
+import functools
+import itertools
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from sklearn.ensemble import RandomForestRegressor
+
+import treeopt
+from treeopt import feature as f
+from treeopt import prediction
+
+PARTS = pd.DataFrame(itertools.product(range(1, 10), range(2, 9), range(4)), columns=[*"abc"])
+DECLARED = {"ratio": f("a") / f("b"), "total": f("a") + f("b") + f("c"), "area": f("b") * f("c")}
+DECLARED["log_a"] = np.log(f("a"))
+MODELS = {
+    "xgboost": lambda: xgboost.XGBRegressor(n_estimators=12, max_depth=3, n_jobs=1),
+    "lightgbm": lambda: lightgbm.LGBMRegressor(
+        n_estimators=12, num_leaves=8, min_child_samples=3, verbose=-1, n_jobs=1
+    ),
+    "forest": lambda: RandomForestRegressor(5, max_depth=4, max_features=2, random_state=0),
+}
+
+
+def engineered(d):
+    return d.assign(ratio=d.a / d.b, total=d.a + d.b + d.c, area=d.b * d.c, log_a=np.log(d.a))
+
+
+@functools.cache
+def fitted(seed, dtype="int64"):
+    random, table = np.random.default_rng(seed), engineered(PARTS.astype(dtype))
+    waves = np.sin(table / table.std() * random.normal(0, 2, table.shape[1]))
+    target = waves @ random.normal(size=table.shape[1]) + random.normal(0, 0.3, len(table))
+    return [*MODELS.values()][seed % 3]().fit(table, target), table
+
+
+def recomputed(model, x):
+    return model.predict(engineered(pd.DataFrame([x])[[*"abc"]]))[0]
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_the_optimum_is_that_of_the_grid_with_its_columns_recomputed(seed):
+    dtype = ("int64", "float64", "float32")[seed // 3]
+    model, table = fitted(seed, dtype)
+    predicted, sense = model.predict(table), ("max", "min")[seed % 2]
+    options = {"data": table, "derived": DECLARED, "step": 1, "threads": 1}
+    cases = [
+        (prediction(model), [], predicted, table.a > 0),
+        (prediction(model), [f("ratio") <= 0.75, f("total") >= 9], predicted, table.eval("ratio <= 0.75 and total >= 9")),
+        (prediction(model) - f("ratio") / 4, [f("area") + f("a") <= 12], predicted - table.ratio / 4, table.eval("area + a <= 12")),
+    ]
+    for objective, constraints, values, is_feasible in cases:
+        result = treeopt.optimize(objective, sense, constraints=constraints, **options)
+        assert result.value == pytest.approx(getattr(np, sense)(values[is_feasible]), abs=1e-5)
+        row = result.to_input()
+        pd.testing.assert_frame_equal(row, engineered(row[[*"abc"]]), check_dtype=False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("solver", ["search", "scip"])
+def test_smooth_parts_beat_a_fine_grid_and_survive_rounding(seed, solver):
+    model, table = fitted(seed, "float64")
+    fine = itertools.product(np.linspace(1.01, 8.99, 70), np.linspace(2.01, 7.99, 60), [1.0])
+    fine = engineered(pd.DataFrame(fine, columns=[*"abc"]))
+    predicted = model.predict(fine)
+    level = np.quantile(predicted, 0.9) - 1e-4
+    fixed = {"c": 1.0}
+    result = treeopt.optimize(
+        f("a") + 2 * f("b"), "min", data=table, fixed=fixed, derived=DECLARED, constraints=[prediction(model) >= level], solver=solver
+    )
+    assert result.value <= (fine.a + 2 * fine.b)[predicted >= level].min()
+    assert recomputed(model, result.x) == result.evaluate(model) >= level
+    assert recomputed(model, {name: round(x, 5) for name, x in result.x.items()}) >= level
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_derived_feature_deviates_with_its_parts(seed):
+    model, table = fitted(seed)
+    shifts = np.array([*itertools.product(np.linspace(-0.7, 0.7, 57), np.linspace(-0.3, 0.3, 25), [0])])
+    parts = PARTS[PARTS.c == 2]
+    seen = pd.DataFrame((parts.to_numpy()[:, None] + shifts).reshape(-1, 3), columns=[*"abc"])
+    worst = model.predict(engineered(seen)).reshape(len(parts), -1).min(axis=1)
+    options = {"data": table, "derived": DECLARED, "fixed": {"c": 2}, "tolerance": {"a": 0.7, "b": 0.3}}
+    result = treeopt.optimize(model, **options)
+    assert result.value == pytest.approx(worst.max(), abs=1e-6)
+    assert recomputed(model, result.worst) == result.value
+    assert result.ranges["total"].high == pytest.approx(result.x["total"] + 1)
+
+
+def test_a_scenario_recomputes_what_follows_from_its_values():
+    model, table = fitted(0)
+    uplift = prediction(model, fixed={"b": 8}) - prediction(model)
+    values = model.predict(engineered(PARTS.assign(b=8))) - model.predict(table)
+    result = treeopt.optimize(uplift, data=table, derived=DECLARED)
+    assert result.value == pytest.approx(values.max(), abs=1e-6) == result.evaluate(uplift)
+
+
+def test_exploring_keeps_the_relations():
+    model, table = fitted(1)
+    table, options = table.assign(value=model.predict(table)), {"data": table, "derived": DECLARED}
+    frame = treeopt.optimize_many(model, pd.DataFrame({"b": range(2, 9)}), **options)
+    np.testing.assert_allclose(frame["value"], table.groupby("b")["value"].max())
+    pd.testing.assert_series_equal(frame.ratio, frame.a / frame.b, check_names=False)
+    for result in treeopt.alternatives(model, 3, **options):
+        assert recomputed(model, result.x) == result.value
+    front = treeopt.pareto([(model, "max"), (f("total"), "min")], **options)
+    best = table.groupby("total")["value"].max().cummax().drop_duplicates()
+    np.testing.assert_allclose(sorted(result.value for result in front), best)
+    curve = treeopt.profile(model, "a", **options).to_frame()
+    assert set(curve["value"]) == set(table.groupby("a")["value"].max())
+
+
+def test_a_derived_feature_is_missing_where_a_part_is():
+    table = pd.concat([PARTS, PARTS.assign(a=np.nan)[::3], PARTS.assign(b=np.nan)[::5]])
+    table = engineered(table).drop(columns=["area", "log_a"])
+    target = np.sin(table.total.fillna(1)) + 2 * table.ratio.isna() * (table.c == 2)
+    model = MODELS["xgboost"]().fit(table, target)
+    every = itertools.product([*range(1, 10), np.nan], [*range(2, 9), np.nan], range(4))
+    every = engineered(pd.DataFrame(every, columns=[*"abc"]))[table.columns]
+    for sense, (fixed, rows) in itertools.product(("max", "min"), (({}, every), ({"a": np.nan}, every[every.a.isna()]))):
+        result = treeopt.optimize(model, sense, data=table, allow_missing=["a", "b"], step=1, fixed=fixed)
+        assert result.value == getattr(np, sense)(model.predict(rows))
+        row = result.to_input()
+        pd.testing.assert_frame_equal(row, engineered(row[[*"abc"]])[table.columns])
+
+
+def relations(table):
+    """The relations that a result prints."""
+    lines = str(treeopt.optimize(0, data=table)).splitlines()
+    return [line.removeprefix("Derived: ").split(" (found")[0] for line in lines if "(found" in line]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_sums_differences_products_and_ratios_are_found(dtype):
+    d = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (40, 8)).astype(dtype), columns=[*"abcdefgh"])
+    d = d.assign(s=d.a + d.b + d.c, r=d.d / d.s, m=d.e * d.f, gap=d.g - d.h, rest=20 - d.a - d.h)
+    found = relations(d)
+    assert {"s = a + b + c", "r = d / s", "m = e * f", "g = h + gap", "rest = -a - h + 20"} == set(found)
+    d.loc[17, "m"] *= 1.001
+    assert set(found) - set(relations(d)) == {"m = e * f"}
+
+
+def test_dummy_columns_are_one_category():
+    random = np.random.default_rng(0)
+    raw = pd.DataFrame({"size": random.choice([*"SML"], 300), "base_coat": random.choice(["a_1", "a_2", "b", "c"], 300)})
+    every = pd.DataFrame(itertools.product([*"SML"], ["a_1", "a_2", "b", "c"]), columns=raw.columns)
+    for drop_first, dtype, is_named in ((False, bool, True), (True, float, True), (False, int, False)):
+        table, rows = (pd.get_dummies(own, drop_first=drop_first, dtype=dtype) for own in (raw, every))
+        table, rows = (table, rows) if is_named else (table.to_numpy(), rows.to_numpy())
+        weights = random.uniform(1, 2, table.shape[1])
+        model = RandomForestRegressor(20, max_features=1, random_state=0).fit(table, np.asarray(table) @ weights)
+        for sense in ("max", "min"):
+            result = treeopt.optimize(model, sense, data=table)
+            assert result.value == pytest.approx(getattr(np, sense)(model.predict(rows)))
+            assert (np.asarray(rows) == np.asarray(result.to_input())).all(axis=1).any()
+        assert "one of" in str(result)
+
+
+def test_a_table_of_few_rows_has_no_relation_by_chance():
+    random = np.random.default_rng(0)
+    for rows, columns, values in itertools.product((2, 3, 5, 8, 12), (4, 12, 40), (2, 3, 5)):
+        table = pd.DataFrame(random.integers(0, values, (rows, columns))).add_prefix("x_")
+        assert not relations(table)
+        assert not relations(pd.concat([table] * 50))
+
+
+def test_derived_off_restores_independent_features():
+    model, table = fitted(1)
+    free = treeopt.optimize(model, data=table, derived={})
+    assert free.value > treeopt.optimize(model, data=table).value
+    assert "Derived" not in str(free)
+
+
+def test_a_conflict_names_a_relation_that_was_found():
+    model, table = fitted(0)
+    with pytest.raises(treeopt.InfeasibleError, match=r"total = a \+ b \+ c \(found in `data`\)") as caught:
+        treeopt.optimize(model, data=table, fixed={"a": 9}, constraints=[f("total") <= 8])
+    assert "ratio" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"derived": {"ratio": f("a") / f("c")}}, r"'ratio'.*divisor of a / c can be 0.*bounds=\{'c'"),
+        ({"derived": {"log_a": np.log(f("c"))}}, r"'log_a' is not finite.*bounds=\{'c'.*above 0"),
+        ({"derived": {"total": f("a") + f("b")}, "data": None}, "finite `bounds` for 'a', 'b'"),
+        ({"derived": {"a": f("total") - 1, "total": f("a") + f("b")}}, "cycle.*'total'"),
+        ({"derived": {"ratio": 3}}, "expression of features"),
+        ({"derived": None}, r"derived=\{\}"),
+        ({"derived": {"ratio": f("a") / f("bb")}}, "Unknown feature 'bb'"),
+        ({"tolerance": {"total": 1}}, "'total' deviates with its parts"),
+    ],
+)
+def test_bad_relations(options, message):
+    model, table = fitted(0)
+    with pytest.raises(treeopt.InputError, match=message):
+        treeopt.optimize(model, **{"data": table, **options})
