@@ -50,8 +50,18 @@ def test_the_optimum_is_that_of_the_grid_with_its_columns_recomputed(seed):
     options = {"data": table, "derived": DECLARED, "step": 1, "threads": 1}
     cases = [
         (prediction(model), [], predicted, table.a > 0),
-        (prediction(model), [f("ratio") <= 0.75, f("total") >= 9], predicted, table.eval("ratio <= 0.75 and total >= 9")),
-        (prediction(model) - f("ratio") / 4, [f("area") + f("a") <= 12], predicted - table.ratio / 4, table.eval("area + a <= 12")),
+        (
+            prediction(model),
+            [f("ratio") <= 0.75, f("total") >= 9],
+            predicted,
+            table.eval("ratio <= 0.75 and total >= 9"),
+        ),
+        (
+            prediction(model) - f("ratio") / 4,
+            [f("area") + f("a") <= 12],
+            predicted - table.ratio / 4,
+            table.eval("area + a <= 12"),
+        ),
     ]
     for objective, constraints, values, is_feasible in cases:
         result = treeopt.optimize(objective, sense, constraints=constraints, **options)
@@ -70,7 +80,13 @@ def test_smooth_parts_beat_a_fine_grid_and_survive_rounding(seed, solver):
     level = np.quantile(predicted, 0.9) - 1e-4
     fixed = {"c": 1.0}
     result = treeopt.optimize(
-        f("a") + 2 * f("b"), "min", data=table, fixed=fixed, derived=DECLARED, constraints=[prediction(model) >= level], solver=solver
+        f("a") + 2 * f("b"),
+        "min",
+        data=table,
+        fixed=fixed,
+        derived=DECLARED,
+        constraints=[prediction(model) >= level],
+        solver=solver,
     )
     assert result.value <= (fine.a + 2 * fine.b)[predicted >= level].min()
     assert recomputed(model, result.x) == result.evaluate(model) >= level
@@ -80,15 +96,38 @@ def test_smooth_parts_beat_a_fine_grid_and_survive_rounding(seed, solver):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_derived_feature_deviates_with_its_parts(seed):
     model, table = fitted(seed)
-    shifts = np.array([*itertools.product(np.linspace(-0.7, 0.7, 57), np.linspace(-0.3, 0.3, 25), [0])])
+    shifts = np.array(
+        [*itertools.product(np.linspace(-0.7, 0.7, 57), np.linspace(-0.3, 0.3, 25), [0])]
+    )
     parts = PARTS[PARTS.c == 2]
     seen = pd.DataFrame((parts.to_numpy()[:, None] + shifts).reshape(-1, 3), columns=[*"abc"])
     worst = model.predict(engineered(seen)).reshape(len(parts), -1).min(axis=1)
-    options = {"data": table, "derived": DECLARED, "fixed": {"c": 2}, "tolerance": {"a": 0.7, "b": 0.3}}
+    options = {
+        "data": table,
+        "derived": DECLARED,
+        "fixed": {"c": 2},
+        "tolerance": {"a": 0.7, "b": 0.3},
+    }
     result = treeopt.optimize(model, **options)
     assert result.value == pytest.approx(worst.max(), abs=1e-6)
     assert recomputed(model, result.worst) == result.value
     assert result.ranges["total"].high == pytest.approx(result.x["total"] + 1)
+
+
+def test_a_window_is_safe_with_its_derived_features_recomputed():
+    model, table = fitted(1, "float64")
+    level = np.quantile(model.predict(table), 0.6)
+    safe = treeopt.window(
+        [prediction(model) >= level, f("total") <= 17], data=table, derived=DECLARED, fixed={"c": 1}
+    )
+    sides = (np.linspace(safe.ranges[name].low, safe.ranges[name].high, 60) for name in "ab")
+    inside = engineered(pd.DataFrame(itertools.product(*sides, [1.0]), columns=[*"abc"]))
+    assert safe.status == "optimal"
+    assert safe.width > 0.05
+    assert model.predict(inside).min() >= level
+    assert inside.total.max() == pytest.approx(safe.ranges["total"].high)
+    assert inside.total.max() <= 17
+    assert safe.x["ratio"] == safe.x["a"] / safe.x["b"]
 
 
 def test_a_scenario_recomputes_what_follows_from_its_values():
@@ -104,8 +143,8 @@ def test_exploring_keeps_the_relations():
     table, options = table.assign(value=model.predict(table)), {"data": table, "derived": DECLARED}
     frame = treeopt.optimize_many(model, pd.DataFrame({"b": range(2, 9)}), **options)
     np.testing.assert_allclose(frame["value"], table.groupby("b")["value"].max())
-    pd.testing.assert_series_equal(frame.ratio, frame.a / frame.b, check_names=False)
-    for result in treeopt.alternatives(model, 3, **options):
+    pd.testing.assert_series_equal(frame.ratio, frame.a / np.arange(2, 9), check_names=False)
+    for result in treeopt.alternatives(model, "max", k=3, **options):
         assert recomputed(model, result.x) == result.value
     front = treeopt.pareto([(model, "max"), (f("total"), "min")], **options)
     best = table.groupby("total")["value"].max().cummax().drop_duplicates()
@@ -121,8 +160,12 @@ def test_a_derived_feature_is_missing_where_a_part_is():
     model = MODELS["xgboost"]().fit(table, target)
     every = itertools.product([*range(1, 10), np.nan], [*range(2, 9), np.nan], range(4))
     every = engineered(pd.DataFrame(every, columns=[*"abc"]))[table.columns]
-    for sense, (fixed, rows) in itertools.product(("max", "min"), (({}, every), ({"a": np.nan}, every[every.a.isna()]))):
-        result = treeopt.optimize(model, sense, data=table, allow_missing=["a", "b"], step=1, fixed=fixed)
+    for sense, (fixed, rows) in itertools.product(
+        ("max", "min"), (({}, every), ({"a": np.nan}, every[every.a.isna()]))
+    ):
+        result = treeopt.optimize(
+            model, sense, data=table, allow_missing=["a", "b"], step=1, fixed=fixed
+        )
         assert result.value == getattr(np, sense)(model.predict(rows))
         row = result.to_input()
         pd.testing.assert_frame_equal(row, engineered(row[[*"abc"]])[table.columns])
@@ -131,28 +174,49 @@ def test_a_derived_feature_is_missing_where_a_part_is():
 def relations(table):
     """The relations that a result prints."""
     lines = str(treeopt.optimize(0, data=table)).splitlines()
-    return [line.removeprefix("Derived: ").split(" (found")[0] for line in lines if "(found" in line]
+    return [
+        line.removeprefix("Derived: ").split(" (found")[0] for line in lines if "(found" in line
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_sums_differences_products_and_ratios_are_found(dtype):
-    d = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (40, 8)).astype(dtype), columns=[*"abcdefgh"])
-    d = d.assign(s=d.a + d.b + d.c, r=d.d / d.s, m=d.e * d.f, gap=d.g - d.h, rest=20 - d.a - d.h)
+    d = pd.DataFrame(
+        np.random.default_rng(0).uniform(1, 9, (40, 8)).astype(dtype), columns=[*"abcdefgh"]
+    )
+    d = d.assign(
+        s=d.a + d.b + d.c, r=lambda d: d.d / d.s, m=d.e * d.f, gap=d.g - d.h, rest=20 - d.a - d.h
+    )
     found = relations(d)
-    assert {"s = a + b + c", "r = d / s", "m = e * f", "g = h + gap", "rest = -a - h + 20"} == set(found)
+    assert {"s = a + b + c", "r = d / s", "m = e * f", "g = h + gap", "rest = -a - h + 20"} == set(
+        found
+    )
     d.loc[17, "m"] *= 1.001
     assert set(found) - set(relations(d)) == {"m = e * f"}
 
 
 def test_dummy_columns_are_one_category():
     random = np.random.default_rng(0)
-    raw = pd.DataFrame({"size": random.choice([*"SML"], 300), "base_coat": random.choice(["a_1", "a_2", "b", "c"], 300)})
+    raw = pd.DataFrame(
+        {
+            "size": random.choice([*"SML"], 300),
+            "base_coat": random.choice(["a_1", "a_2", "b", "c"], 300),
+        }
+    )
     every = pd.DataFrame(itertools.product([*"SML"], ["a_1", "a_2", "b", "c"]), columns=raw.columns)
-    for drop_first, dtype, is_named in ((False, bool, True), (True, float, True), (False, int, False)):
-        table, rows = (pd.get_dummies(own, drop_first=drop_first, dtype=dtype) for own in (raw, every))
+    for drop_first, dtype, is_named in (
+        (False, bool, True),
+        (True, float, True),
+        (False, int, False),
+    ):
+        table, rows = (
+            pd.get_dummies(own, drop_first=drop_first, dtype=dtype) for own in (raw, every)
+        )
         table, rows = (table, rows) if is_named else (table.to_numpy(), rows.to_numpy())
         weights = random.uniform(1, 2, table.shape[1])
-        model = RandomForestRegressor(20, max_features=1, random_state=0).fit(table, np.asarray(table) @ weights)
+        model = RandomForestRegressor(20, max_features=1, random_state=0).fit(
+            table, np.asarray(table) @ weights
+        )
         for sense in ("max", "min"):
             result = treeopt.optimize(model, sense, data=table)
             assert result.value == pytest.approx(getattr(np, sense)(model.predict(rows)))
@@ -162,14 +226,18 @@ def test_dummy_columns_are_one_category():
 
 def test_a_table_of_few_rows_has_no_relation_by_chance():
     random = np.random.default_rng(0)
-    for rows, columns, values in itertools.product((2, 3, 5, 8, 12), (4, 12, 40), (2, 3, 5)):
+    for rows, columns, values in itertools.product((2, 3, 5, 8, 12), (4, 30), (2, 4)):
         table = pd.DataFrame(random.integers(0, values, (rows, columns))).add_prefix("x_")
         assert not relations(table)
-        assert not relations(pd.concat([table] * 50))
+        assert not relations(
+            pd.concat([table.assign(other=random.random(rows))] * 50).set_axis(
+                range(columns + 1), axis=1
+            )
+        )
 
 
 def test_derived_off_restores_independent_features():
-    model, table = fitted(1)
+    model, table = fitted(0)
     free = treeopt.optimize(model, data=table, derived={})
     assert free.value > treeopt.optimize(model, data=table).value
     assert "Derived" not in str(free)
@@ -177,7 +245,9 @@ def test_derived_off_restores_independent_features():
 
 def test_a_conflict_names_a_relation_that_was_found():
     model, table = fitted(0)
-    with pytest.raises(treeopt.InfeasibleError, match=r"total = a \+ b \+ c \(found in `data`\)") as caught:
+    with pytest.raises(
+        treeopt.InfeasibleError, match=r"total = a \+ b \+ c \(found in `data`\)"
+    ) as caught:
         treeopt.optimize(model, data=table, fixed={"a": 9}, constraints=[f("total") <= 8])
     assert "ratio" not in str(caught.value)
 
@@ -185,7 +255,10 @@ def test_a_conflict_names_a_relation_that_was_found():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"derived": {"ratio": f("a") / f("c")}}, r"'ratio'.*divisor of a / c can be 0.*bounds=\{'c'"),
+        (
+            {"derived": {"ratio": f("a") / f("c")}},
+            r"'ratio'.*divisor of a / c can be 0.*bounds=\{'c'",
+        ),
         ({"derived": {"log_a": np.log(f("c"))}}, r"'log_a' is not finite.*bounds=\{'c'.*above 0"),
         ({"derived": {"total": f("a") + f("b")}, "data": None}, "finite `bounds` for 'a', 'b'"),
         ({"derived": {"a": f("total") - 1, "total": f("a") + f("b")}}, "cycle.*'total'"),

@@ -109,13 +109,18 @@ class _Found:
     def add_named_dummies(self) -> None:
         """Flags whose names begin alike, as those of `get_dummies` do, and are never 1 together."""
         groups: dict[str, list[int]] = {}
-        for index in np.flatnonzero(self._is_flag).tolist():
-            if isinstance(name := self._space.names[index], str):
+        for index, name in enumerate(
+            self._space.names[: self._space.width] * bool(self._is_flag.sum() > 1)
+        ):
+            if isinstance(name, str):
                 for separator in _SEPARATOR.finditer(name):
                     groups.setdefault(name[: separator.end()], []).append(index)
         taken: set[int] = set()
-        for _, group in sorted(groups.items()):
-            if len(group) < 2 or taken.intersection(group):
+        low, high = self._space.extent
+        for _, named in sorted(groups.items()):
+            # A label may occur in no row of `data`. Any other column shows that it is no category.
+            group = [index for index in named if not low[index] == high[index] == 0]
+            if len(group) < 2 or not self._is_flag[group].all() or taken.intersection(group):
                 continue
             if self._values(group, slice(64)).sum(axis=1).max() > 1:
                 continue
@@ -123,7 +128,7 @@ class _Found:
             ones, counts = values.sum(axis=1), values.sum(axis=0)
             overlaps = (counts.sum() ** 2 - counts @ counts) / (2 * len(values))
             is_complete = bool(ones.min() == 1)
-            is_sure = overlaps >= _OVERLAPS or (is_complete and _surprise(values) >= _OVERLAPS)
+            is_sure = (_surprise(values) if is_complete else overlaps) >= _OVERLAPS
             if ones.max() == 1 and is_sure and np.isin(values, (0, 1)).all():
                 self._add_dummies(group, is_complete)
                 taken.update(group)
@@ -192,15 +197,19 @@ class _Found:
         self.relations.append(Relation(text, None, None, tuple(columns), is_complete, True))
 
     def _is_beyond_chance(self, columns: list[int]) -> bool:
-        """A row that is a copy of another is no more evidence, so it counts once."""
-        table = self._space.table
-        assert table is not None
-        rows = slice(None, None, max(table.n_rows // _MOST_ROWS, 1))
+        ways = min(len(columns) * math.log(2 * self._space.width), self._space.width * math.log(3))
+        return _surprise(self._distinct_rows(columns)) >= ways + _SURPRISE
+
+    def _distinct_rows(self, columns: list[int]) -> np.ndarray:
+        """Some columns of a sample. A copy of a row is no more evidence, unless all are flags."""
+        assert self._space.table is not None
+        rows = slice(None, None, max(self._space.table.n_rows // _MOST_ROWS, 1))
+        if self._is_flag.all():
+            return self._values(columns, rows)
         others = np.linspace(0, self._space.width - 1, min(self._space.width, 32)).astype(np.intp)
         values = np.nan_to_num(self._values([*columns, *others.tolist()], rows))
         _, distinct = np.unique(values @ np.resize(_WEIGHTS, values.shape[1]), return_index=True)
-        ways = min(len(columns) * math.log(2 * self._space.width), self._space.width * math.log(3))
-        return _surprise(values[distinct, : len(columns)]) >= ways + _SURPRISE
+        return values[distinct, : len(columns)]
 
     def _values(self, columns: list[int], rows: slice | None = None) -> np.ndarray:
         return self._space.observed(np.array(columns), rows)

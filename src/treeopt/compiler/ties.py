@@ -96,7 +96,7 @@ def tying(
     The feature keeps off its thresholds by the share `margin` of its range, unless that is 0.
     """
     least, most = _span(layout, problem, feature, formula)
-    share = FLOAT32_ROUNDING if layout.kinds.float32[feature] else 0.0
+    share = FLOAT32_ROUNDING * _is_single(layout, feature, formula)
     size = max(abs(least), abs(most))
     rounding = (share + 10 * NONLINEAR_TIE) * size
     ends = np.full((2, len(problem.cells.integer)), [[-np.inf], [np.inf]])
@@ -222,6 +222,11 @@ def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> t
     return ranges.low[0], ranges.high[0]
 
 
+def _is_single(layout: Layout, feature: int, formula: Formula) -> bool:
+    """Whether a derived feature is computed or stored in float32."""
+    return bool(layout.kinds.float32[feature] or layout.kinds.float32[[*formula.features]].all())
+
+
 def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
     """Whether some feature of a formula is chosen from an interval."""
     cells = problem.cells
@@ -236,7 +241,7 @@ def _margin(
 ) -> float:
     """A share of the range of a feature's thresholds. With `step=0`, only its rounding."""
     low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
-    least = FLOAT32_ROUNDING if layout.kinds.float32[feature] else 10 * NONLINEAR_TIE
+    least = FLOAT32_ROUNDING if _is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
     least *= max(abs(low), abs(high)) * (1 if share == SUM_ROUNDING else 4)
     if layout.has_own_step[feature] or layout.has_own_step[list(formula.features)].all():
         return least

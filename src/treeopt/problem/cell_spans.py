@@ -33,7 +33,11 @@ def _add_extreme_leaves(
             least[cell], most[cell] = np.inf, -np.inf
         begin[forest.root[tree]], end[forest.root[tree]] = 0, count
         for node in range(forest.root[tree], forest.root[tree + 1]):  # Parents come first.
-            split, right, value = forest.split[node], forest.right[node], weight * forest.value[node]
+            split, right, value = (
+                forest.split[node],
+                forest.right[node],
+                weight * forest.value[node],
+            )
             if split < 0:
                 for cell in range(begin[node], end[node]):
                     least[cell], most[cell] = min(least[cell], value), max(most[cell], value)

@@ -130,9 +130,10 @@ class Ranges:
         """A row's least and most with a feature in each of its cells, shape (2, its cells)."""
         problem, place = self.problem, self._place[row]
         own = slice(*problem.cells.start[feature : feature + 2])
-        terms = self._tops[::-1, place, own] + (
-            self._best[::-1, place].sum(axis=1) - self._best[::-1, place, feature]
-        )[:, None]
+        terms = (
+            self._tops[::-1, place, own]
+            + (self._best[::-1, place].sum(axis=1) - self._best[::-1, place, feature])[:, None]
+        )
         ends = problem.rows.constant[row] + np.where(problem.allowed[own], terms, 0.0) * [[-1], [1]]
         ends += cell_spans(problem, problem.rows.weights[row], feature)
         for index in self._graph.live:

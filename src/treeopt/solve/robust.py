@@ -24,11 +24,12 @@ from treeopt.compiler.layout import Layout
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
-from treeopt.core.tolerances import SUM_ROUNDING
+from treeopt.core.tolerances import ANSWER_FEASIBILITY, SUM_ROUNDING, TIE
 from treeopt.errors import SolverError
 from treeopt.problem.edit import concatenated, splits_from_runs
 from treeopt.problem.forest import evaluate
-from treeopt.problem.graph import appended, extracted, scaled, with_minimum
+from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled, with_minimum
+from treeopt.problem.polish import row_values
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
 from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
 from treeopt.problem.structure import Forest, Points, Problem, Rows, Splits
@@ -235,16 +236,22 @@ class _RobustSearch:
         for row, adversary in node.adversaries.items():
             cases = np.stack((_seeming_case(node, row, cell), worst[row]))
             seeming, true = adversary.levels(cases)
-            if true >= seeming - SUM_ROUNDING * abs(seeming):
+            # On a threshold, the solver may give a derived feature the better of two cells.
+            if true >= seeming - SUM_ROUNDING * abs(seeming) and not self._followers.any:
                 continue
             points = Points(cases[1:], x[None])
             value = evaluate(node.problem, points)[:, row]
             if row == 0:
                 gain = float(value[0])
-                misled = 0 if gain < found.value else None
-            elif value[0] < 0:
+                misled = 0 if gain < found.value - TIE * abs(found.value) else None
+            elif value[0] < -ANSWER_FEASIBILITY * self._size(node, points, row):
                 return -math.inf, row
         return gain, misled
+
+    def _size(self, node: _Node, points: Points, row: int) -> float:
+        """The size of a row that a solver meets only to within rounding; 0 for any other."""
+        is_rounded = self._followers.any or is_nonlinear(node.problem.rows)[row]
+        return row_values(node.problem, points.at(0))[1][row] if is_rounded else 0.0
 
     def _split(self, node: _Node, bound: float, new: _Anchor, row: int) -> None:
         """Part the two anchors on the feature that most decides whose policy is the lower."""

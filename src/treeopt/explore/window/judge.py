@@ -9,8 +9,11 @@ from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.explore.window.linear import widest_corner
 from treeopt.problem.bounds import feature_tops
 from treeopt.problem.cells import allowed_extent
+from treeopt.problem.graph import extracted, is_nonlinear
 from treeopt.solve.adversary import Adversary
 from treeopt.solve.answers import meets
+from treeopt.solve.nonlinear.adversary import NonlinearAdversary
+from treeopt.solve.nonlinear.followers import Followers
 from treeopt.solve.task import Task
 
 
@@ -25,17 +28,23 @@ class Judge:
         assert task.problem is not None
         self.task, self.problem, self._threads = task, task.problem, threads
         rows, low = task.problem.rows, np.nan_to_num(task.problem.cells.low)
-        self._adversaries = {
-            row: Adversary(
-                task.layout,
-                rows.weights[row],
-                [term for term in rows.softmax if term.row == row],
-                rows.offset[row] + rows.slope[row] * low,  # Such a cell is a single value.
-            )
-            for row, requirement in enumerate(task.requirements, 1)
-            if requirement.formula.outputs and not task.row_limits[row - 1].is_idle
-        }
-        self.linear = [r for r, own in enumerate(task.requirements, 1) if not own.formula.outputs]
+        self._followers = Followers(task.layout)
+        self._adversaries: dict[int, Adversary | NonlinearAdversary] = {}
+        self.linear = []
+        for row, requirement in enumerate(task.requirements, 1):
+            if not requirement.formula.outputs and not is_nonlinear(rows)[row]:
+                self.linear.append(row)
+            elif task.row_limits[row - 1].is_idle:
+                continue
+            elif is_nonlinear(rows)[row] or self._followers.any:
+                own = extracted(rows, [row])
+                own.constant[0] = 0.0
+                problem = task.problem._replace(rows=own)
+                self._adversaries[row] = NonlinearAdversary(self._followers, problem)
+            else:
+                softmax = [term for term in rows.softmax if term.row == row]
+                offset = rows.offset[row] + rows.slope[row] * low  # Such a cell is a single value.
+                self._adversaries[row] = Adversary(task.layout, rows.weights[row], softmax, offset)
         self.slopes = rows.slope[self.linear][:, task.problem.cells.start[:-1]]  # (rows, features)
 
     def linear_bound(self, ranges: np.ndarray) -> float:
@@ -61,9 +70,11 @@ class Judge:
 
     def holds(self, inside: np.ndarray, low: np.ndarray, high: np.ndarray, clock: Clock) -> bool:
         slack, rounding = self.slack(inside, low, high)
-        return bool((slack >= -rounding).all()) and self.predictions_hold(inside, clock)
+        return bool((slack >= -rounding).all()) and self.predictions_hold(inside, low, high, clock)
 
-    def predictions_hold(self, inside: np.ndarray, clock: Clock) -> bool:
+    def predictions_hold(
+        self, inside: np.ndarray, low: np.ndarray, high: np.ndarray, clock: Clock
+    ) -> bool:
         """`inside` flags the chosen cells, and those of the copies are worked out here."""
         layout, allowed = self.task.layout, inside.copy()
         (first, last), tolerances, starts = layout.deviations, layout.tolerances, layout.cells.start
@@ -76,20 +87,35 @@ class Judge:
         own = np.arange(len(owner)) + starts[tolerances.first_copy]
         allowed[own] = (begin[owner] <= own) & (own <= end[owner])
         allowed[last[inside & is_missing & (layout.cell_feature < tolerances.first_copy)]] = True
-        return all(self._row_holds(row, allowed, clock) for row in self._adversaries)
+        ends = np.full((2, len(low)), [[-np.inf], [np.inf]])
+        if self._followers.any:
+            least, most = allowed_extent(self.problem._replace(allowed=inside))
+            ends[0, self._followers.parts] = self._followers.ends(np.fmax(low, least))[0]
+            ends[1, self._followers.parts] = self._followers.ends(np.fmin(high, most))[1]
+        return all(self._row_holds(row, allowed, ends, clock) for row in self._adversaries)
 
-    def _row_holds(self, row: int, allowed: np.ndarray, clock: Clock) -> bool:
+    def _row_holds(self, row: int, allowed: np.ndarray, ends: np.ndarray, clock: Clock) -> bool:
         limit, constant = self.task.row_limits[row - 1], self.problem.rows.constant[row]
         # Below this, the model's own rounding decides. The search maximises `constant - row`.
-        doubt = 2 * (limit.for_link + limit.for_sums) + SUM_ROUNDING * abs(constant)
+        limits = (limit, *self.task.row_limits[len(self.task.requirements) :])
+        doubt = 2 * max(own.for_link + own.for_sums for own in limits) + SUM_ROUNDING * abs(
+            constant
+        )
+        adversary = self._adversaries[row]
         for is_quick in (True, False):
             run = Run(clock, self._threads, cutoff=constant - doubt, first_feasible=is_quick)
-            found = self._adversaries[row].search(run, allowed)
+            if isinstance(adversary, Adversary):
+                found = adversary.search(run, allowed)
+            else:
+                found = adversary.search(run, allowed, ends[0], ends[1])
             if found.status == Status.INFEASIBLE or found.value > constant:
                 return found.status == Status.INFEASIBLE
             if found.status not in (Status.OPTIMAL, Status.GAP_LIMIT):
                 raise OutOfTimeError
         assert found.point is not None
         cells, cell = self.problem.cells, found.point.cell
-        worst = Evaluator(np.clip(0.0, cells.low[cell], cells.high[cell])[None])
+        x = np.clip(found.point.x, cells.low[cell], cells.high[cell])
+        if self._followers.any:
+            x = self._followers.completed(x, x[self._followers.parts])
+        worst = Evaluator(x[None])
         return bool(meets(worst, self.task.requirements[row - 1], np.zeros(1))[1].all())

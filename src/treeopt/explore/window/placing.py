@@ -11,7 +11,7 @@ import numpy as np
 from treeopt.adapters import Fitted
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import build_domain
-from treeopt.compiler.formulas import Membership, Requirement
+from treeopt.compiler.formulas import Formula, Membership, Requirement, summed
 from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.source import Source
 from treeopt.compiler.tolerance import Tolerances
@@ -39,13 +39,17 @@ class Placing:
         space, self._statement, self._around = statement.space, statement, around
         assert statement.tolerances is not None
         only_labels = Tolerances.none(space)._replace(labels=statement.tolerances.labels)
-        self._domain = domain = build_domain(space, statement.limits, only_labels, [])
+        resolver = Resolver(space)
+        self._statement = statement = _with_open_derived(statement, resolver)
+        self._domain = domain = build_domain(space, statement.limits, only_labels, [], (), resolver)
         self._kinds, count = domain.kinds, len(space.features)
         feature, low, high = (part[domain.low < np.inf] for part in domain[:3])
         self.low, self.high = np.full((2, count), np.nan)
         np.fmin.at(self.low, feature, low)
         np.fmax.at(self.high, feature, high)
         is_number = (self.low < self.high) & ~self._kinds.categorical & ~self._kinds.boolean
+        is_number[list(resolver.derived)] = False
+        is_number[[index for own in space.relations for index in own.dummies]] = False
         self.is_free = is_number & np.isin(np.arange(count), feature[low < high])
         self._numbers = np.flatnonzero(is_number)
         for index in np.flatnonzero(self.is_free & np.isinf(self.high - self.low)).tolist():
@@ -79,6 +83,7 @@ class Placing:
         statement = self._statement
         assert statement.tolerances is not None
         tolerances = statement.tolerances.with_lengths(self._numbers, lengths[self._numbers])
+        tolerances = tolerances.with_derived(statement.space)
         return statement.task(_Everywhere(statement, tolerances, self.is_free, lengths))
 
     def placed(self, task: Task, lengths: np.ndarray) -> Task:
@@ -95,11 +100,26 @@ class Placing:
         feature = cell_features(cells)
         allowed = ~(np.isin(feature, free) & np.isnan(cells.low))
         for index, value in self._around.items():
-            if not self.is_free[index]:
+            if not self.is_free[index] and index not in task.layout.derived:
                 own = locate(cells, np.array(index), np.array(value))
                 allowed &= (feature != index) | (np.arange(len(feature)) == own)
         ends = task.layout.kinds.snap(np.arange(len(low)), low, high)
         return replace(task, problem=narrowed(problem, *ends, allowed))
+
+
+def _with_open_derived(statement: Statement, resolver: Resolver) -> Statement:
+    """A derived feature goes wherever the intervals of its parts take it."""
+    space, limits = statement.space, statement.limits
+    for key in (*limits.bounds, *limits.fixed):
+        is_open = isinstance(bound := limits.bounds.get(key), tuple) and bound == (-np.inf, np.inf)
+        if space.find(key) in resolver.derived and not is_open:
+            raise InputError(
+                f"A window cannot bound or fix {key!r}, which is derived. Write that as a linear "
+                "constraint on its parts, as in a <= 0.5 * b, or pass derived={}."
+            )
+    given = set(map(space.find, limits.bounds))
+    opened = {space.names[index]: (-np.inf, np.inf) for index in resolver.derived.keys() - given}
+    return statement._replace(limits=limits._replace(bounds=limits.bounds | opened))
 
 
 class _Everywhere(Resolver):
@@ -119,14 +139,23 @@ class _Everywhere(Resolver):
 
     def _at_worst_corner(self, requirement: Requirement) -> Requirement:
         formula, loss = requirement.formula, 0.0
-        for part, coefficient in formula.parts.items():
-            if isinstance(part, int) and not formula.outputs:
-                loss += min(coefficient, 0.0) * float(self._lengths[part])
-            elif problem := self._obstacle(part):
+        if formula.is_bound and (part := next(iter(formula.parts))) in self.derived:
+            own = self.derived[part].times(formula.parts[part])
+            formula = summed([own, Formula({}, formula.constant)])
+        for part in formula.flat_parts():
+            if isinstance(part, int) and not formula.outputs and formula.is_linear:
+                loss += min(formula.parts[part], 0.0) * float(self._lengths[part])
+            elif problem := self._obstacle(part, formula.is_linear):
                 raise InputError(f"A window cannot keep {requirement.constraint}: {problem}")
         return requirement._replace(formula=formula._replace(constant=formula.constant + loss))
 
-    def _obstacle(self, part: object) -> str | None:
+    def _obstacle(self, part: object, is_linear: bool) -> str | None:
+        if isinstance(part, Membership) and part.feature in self.derived:
+            return "it tests a derived feature. Write a linear constraint on its parts."
+        if isinstance(part, Membership) and part.relation and self._is_free[part.feature]:
+            return "it is a choice, or a strict limit, on a free number. Use <= or >= alone."
+        if isinstance(part, int) and self._is_free[part] and not is_linear:
+            return "it is not linear in a free number. Write a / b <= 0.5 as a <= 0.5 * b."
         if isinstance(part, int) and self._is_free[part]:
             return "it adds a free number to a prediction. Limit the two separately."
         if isinstance(part, Membership) and self._is_free[part.feature]:

@@ -70,6 +70,7 @@ class Window(Region):
             share = "" if np.isnan(self._shares[index]) else f"{self._shares[index]:.1%}"
             table.append((*report.feature_row(self, names[index]), share))
         notes = ["Every constraint holds throughout these ranges."]
+        notes += report.on_relations(self._background)
         if more := len(names) - len(shown):
             notes.insert(0, f"... and {more:,} more features; see to_frame().")
         return report.Summary(self._title, [table], notes)

@@ -4,6 +4,7 @@ import heapq
 
 import numpy as np
 
+from treeopt.compiler.ties import computed, span_of
 from treeopt.core.clock import Clock
 from treeopt.explore.window.judge import Judge, OutOfTimeError
 from treeopt.explore.window.linear import widest_corner
@@ -13,6 +14,7 @@ from treeopt.solve.box import Box
 from treeopt.solve.preferred import roundest
 
 _LEAST_MOVE = 1 / 128  # of a feature's range
+_HALVINGS = 14
 
 
 class SafeBox:
@@ -29,7 +31,7 @@ class SafeBox:
         self.low[chosen] = self.high[chosen] = point[chosen]
         self.inside = self._feature >= len(ranges)
         self.inside |= cell_mask(self._cells, locate(self._cells, chosen, point[chosen]))
-        self._free = np.flatnonzero(~np.isnan(ranges))
+        self._start, self._free = point, np.flatnonzero(~np.isnan(ranges))
 
     @property
     def width(self) -> float:
@@ -90,7 +92,8 @@ class SafeBox:
         cells, allowed = self._cells, self._judge.problem.allowed
         is_label = cells.categorical[self._feature] | np.isnan(cells.low)
         for feature in np.flatnonzero(np.isnan(self._ranges)).tolist():
-            if not cells.categorical[feature] and not np.isnan(self.low[feature]):
+            is_derived = feature in self._judge.task.layout.derived
+            if not (cells.categorical[feature] or np.isnan(self.low[feature]) or is_derived):
                 self._move(feature, -1, -np.inf)
                 self._move(feature, 1, np.inf)
         waiting = [np.flatnonzero(is_label & allowed & ~self.inside)]
@@ -106,6 +109,12 @@ class SafeBox:
     def finished(self) -> tuple[Box, Points]:
         """The box, and a round input near its centre."""
         cells, feature, kinds = self._cells, self._feature, self._kinds
+        layout = self._judge.task.layout
+        derived = [index for index in layout.derived if index < len(self._ranges)]
+        for index in derived:
+            self.low[index], self.high[index] = span_of(layout, index, self.low, self.high)
+        is_derived = np.isin(feature, derived) & ~np.isnan(cells.low)
+        self.inside = np.where(is_derived, self._between(self.low, self.high), self.inside)
         is_cut = self.inside & ~cells.categorical[feature] & ~np.isnan(cells.low)
         cells = cells._replace(
             low=np.where(is_cut, np.maximum(cells.low, self.low[feature]), cells.low),
@@ -117,7 +126,12 @@ class SafeBox:
         low, high = (np.where(cells.categorical, 0.0, end) for end in (self.low, self.high))
         low, high = np.nan_to_num((low, high))
         middle = roundest(low + 0.45 * (high - low), high - 0.45 * (high - low), cells.categorical)
-        return box, box.nearest(kinds.nearest(slice(None), middle))
+        dummies = [index for own in layout.relations for index in own.dummies]
+        middle[dummies] = self._start[dummies]
+        x = box.nearest(kinds.nearest(slice(None), middle)).x
+        for index in derived:
+            x[index] = kinds.stored(index, computed(layout.derived[index], x[None], kinds))[0]
+        return box, box.nearest(x)
 
     def _share(self, feature: np.ndarray | int) -> np.ndarray:
         return (self.high[feature] - self.low[feature]) / self._ranges[feature]
@@ -138,6 +152,11 @@ class SafeBox:
             return False
         own = np.array([feature])
         reach = self._kinds.snap(own, *np.array([[-reach], [reach]]))[side > 0][0]
+        if (
+            feature in self._judge.task.layout.derived_parts
+            and self._judge.task.layout.is_read[feature]
+        ):
+            return self._move_part(feature, side, reach) and is_clear
         # The cells to pass through, from the one that holds the end now.
         near, far = (cells.low, cells.high) if side > 0 else (cells.high, cells.low)
         path = np.arange(*cells.start[feature : feature + 2])[::side]
@@ -149,6 +168,25 @@ class SafeBox:
         ends[feature] = side * min(side * far[path[count - 1]], side * reach)
         return is_clear and count == len(path)
 
+    def _move_part(self, feature: int, side: int, reach: float) -> bool:
+        """A derived feature changes within its parts' cells, so their ends move by bisection."""
+        safe, unsafe, tried = (self.high if side > 0 else self.low)[feature], reach, reach
+        own = self._feature == feature
+        for _ in range(_HALVINGS):
+            low, high = self.low.copy(), self.high.copy()
+            (high if side > 0 else low)[feature] = tried
+            inside = np.where(own, self._between(low, high), self.inside)
+            has_gap = np.ptp(np.flatnonzero(inside & own)) >= np.count_nonzero(inside & own)
+            if not has_gap and self._judge.holds(inside, low, high, self.clock):
+                self.inside, self.low, self.high, safe = inside, low, high, tried
+            else:
+                unsafe = tried
+            span = np.array([[0.6, 0.4], [0.4, 0.6]]) @ sorted((safe, unsafe))
+            tried = self._kinds.nearest(feature, roundest(span[:1], span[1:], np.zeros(1, bool)))[0]
+            if not min(safe, unsafe) < tried < max(safe, unsafe):
+                break
+        return safe == reach
+
     def _safe_cells(self, feature: int, path: np.ndarray) -> int:
         """How many cells of a path are safe, by bisection. The first one is."""
         problem = self._judge.problem
@@ -159,7 +197,7 @@ class SafeBox:
             slab = (self.inside & (self._feature != feature)) | cell_mask(
                 self._cells, path[safe - 1 : count]
             )
-            is_safe = self._judge.predictions_hold(slab, self.clock)
+            is_safe = self._judge.predictions_hold(slab, self.low, self.high, self.clock)
             if is_safe and np.isnan(self._ranges[feature]):  # Listed values may have other terms.
                 is_own = np.arange(len(self.low)) == feature
                 ends = np.where(is_own, (-everything, everything), (self.low, self.high))

@@ -26,13 +26,20 @@ _STEP = 1e-6  # of a score's range, over which a slope is measured
 _DEPTH_GAP = 0.01
 
 
+def _none(*_: Any) -> None:
+    return None
+
+
 class NonlinearAdversary:
     """Like `Adversary`, for row 0 of a problem. What is worst depends on the input: see `at`."""
 
     def __init__(
-        self, followers: Followers, problem: Problem, linear: Callable[..., Adversary | None]
+        self,
+        followers: Followers,
+        problem: Problem,
+        linear: Callable[..., Adversary | None] = _none,
     ) -> None:
-        """`linear` gives the adversary of some weights, or of a softmax."""
+        """`linear` gives the adversary of some weights or a softmax, for policies."""
         self._followers, self._linear, self.problem = followers, linear, problem
         self._layout = followers.layout
         self.scores = np.asarray(problem.rows.weights.any(axis=0))

@@ -51,7 +51,9 @@ class NonlinearLocalSearch:
             violation = np.nan_to_num(self._weights @ np.maximum(-values[1:], 0.0), nan=np.inf)
             gain = np.where(violation == violation.min(), np.nan_to_num(values[0]), -np.inf)
             best = int(gain.argmax())
-            is_better = gain[best] > gain[-1] + _GAIN * abs(gain[-1]) if gain[-1] > -np.inf else True
+            is_better = (
+                gain[best] > gain[-1] + _GAIN * abs(gain[-1]) if gain[-1] > -np.inf else True
+            )
             if not is_better or 0 < (1 - _GAIN) * violation[-1] < violation[best] < violation[-1]:
                 break
             cell[self._feature[best]], x[self._feature[best]] = self._cell[best], self._x[best]

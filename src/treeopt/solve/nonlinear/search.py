@@ -80,7 +80,9 @@ class NonlinearSearch:
     @cached_property
     def _local_search(self) -> NonlinearLocalSearch:
         widths = np.subtract(self._root.high, self._root.low)
-        return NonlinearLocalSearch(self._problem, np.where((widths > 0) & (widths < HUGE), widths, 1.0))
+        return NonlinearLocalSearch(
+            self._problem, np.where((widths > 0) & (widths < HUGE), widths, 1.0)
+        )
 
     @property
     def _bound(self) -> float:
@@ -122,7 +124,11 @@ class NonlinearSearch:
         if not found.status.is_conclusive:
             return found.status
         self._solves += 1
-        if bound > self._target and (self._target > before or self._solves.bit_count() == 1 or self._solves % _LOCAL_EVERY == 0):
+        if bound > self._target and (
+            self._target > before
+            or self._solves.bit_count() == 1
+            or self._solves % _LOCAL_EVERY == 0
+        ):
             self._try(self._local_search.improved(point))
 
         keys = self._to_blame(relaxation, point, values, sizes) if bound > self._target else []
