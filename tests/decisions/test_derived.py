@@ -8,7 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 import treeopt
 from treeopt import feature as f
@@ -114,6 +117,17 @@ def test_a_derived_feature_deviates_with_its_parts(seed):
     assert result.ranges["total"].high == pytest.approx(result.x["total"] + 1)
 
 
+@pytest.mark.parametrize("sense", ["max", "min"])
+def test_a_deviation_that_ends_exactly_on_a_threshold_counts_as_the_model_has_it(sense):
+    model, table = fitted(1)
+    parts, shifts = PARTS[PARTS.b == 4], np.linspace(-0.5, 0.5, 201)
+    seen = (engineered(parts.assign(c=parts.c + shift)) for shift in shifts)
+    cases = model.predict(pd.concat(seen)).reshape(len(shifts), -1)
+    best = cases.min(axis=0).max() if sense == "max" else cases.max(axis=0).min()
+    options = {"data": table, "derived": DECLARED, "fixed": {"b": 4}, "tolerance": {"c": 0.5}}
+    assert treeopt.optimize(model, sense, **options).value == pytest.approx(best, abs=1e-9)
+
+
 def test_a_window_is_safe_with_its_derived_features_recomputed():
     model, table = fitted(1, "float64")
     level = np.quantile(model.predict(table), 0.6)
@@ -150,7 +164,8 @@ def test_exploring_keeps_the_relations():
     best = table.groupby("total")["value"].max().cummax().drop_duplicates()
     np.testing.assert_allclose(sorted(result.value for result in front), best)
     curve = treeopt.profile(model, "a", **options).to_frame()
-    assert set(curve["value"]) == set(table.groupby("a")["value"].max())
+    for row in curve.itertuples():
+        assert row.value == table["value"][table.a.between(row.low, row.high)].max()
 
 
 def test_a_derived_feature_is_missing_where_a_part_is():
@@ -169,6 +184,51 @@ def test_a_derived_feature_is_missing_where_a_part_is():
         assert result.value == getattr(np, sense)(model.predict(rows))
         row = result.to_input()
         pd.testing.assert_frame_equal(row, engineered(row[[*"abc"]])[table.columns])
+
+
+@pytest.mark.parametrize("kind", ["frame", "array", "labels"])
+def test_columns_that_a_pipeline_computes_are_derived(kind):
+    def function(d):
+        if kind == "array":
+            return np.column_stack([d[:, 1:], d[:, 0] / d[:, 1], np.sqrt(d[:, 0] * d[:, 2])])
+        return d.assign(ratio=d.a / d.b, a=np.log(d.a), sum=d.a + 2 * d.c - 1)
+
+    table = {"frame": PARTS, "array": PARTS.to_numpy(), "labels": PARTS.assign(é=[*"xyz"] * 84)}[
+        kind
+    ]
+    encoder = make_column_transformer((OneHotEncoder(), ["é"]), remainder=StandardScaler())
+    steps = [FunctionTransformer(function), *[encoder] * (kind == "labels"), MODELS["lightgbm"]()]
+    model = make_pipeline(*steps).fit(table, fitted(1)[0].predict(fitted(1)[1]))
+    every = PARTS.merge(pd.DataFrame({"é": [*"xyz"]}), "cross") if kind == "labels" else table
+    for sense in ("max", "min"):
+        result = treeopt.optimize(model, sense, data=table, derived={})
+        assert result.value == getattr(np, sense)(model.predict(every))
+        assert model.predict(result.to_input())[0] == result.value == result.evaluate(model)
+    np.testing.assert_allclose(
+        treeopt.Ensemble.from_model(model, table).predict(every), model.predict(every)
+    )
+    if kind == "frame":
+        assert result.x["ratio"] == result.x["a"] / result.x["b"]
+        assert "Derived: log(a)." in str(result)
+        robust = treeopt.optimize(model, data=table, tolerance={"b": 0.25})
+        assert robust.value == model.predict(pd.DataFrame([robust.worst])[[*"abc"]])[0]
+        advice = treeopt.counterfactuals(
+            model, table[:2], [prediction(model) >= robust.value], data=table
+        )
+        assert (model.predict(advice[[*"abc"]]) >= robust.value).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda d: d.assign(z=d.a.cumsum()), "different rows"),
+        (lambda d: d.assign(z=d.a % d.b), "nor arithmetic"),
+    ],
+)
+def test_a_function_that_is_no_arithmetic_on_a_row_is_refused(function, message):
+    model = make_pipeline(FunctionTransformer(function), MODELS["forest"]()).fit(PARTS, PARTS.a)
+    with pytest.raises(treeopt.UnsupportedModelError, match=message):
+        treeopt.optimize(model, data=PARTS)
 
 
 def relations(table):

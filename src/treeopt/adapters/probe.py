@@ -39,6 +39,7 @@ def _probe_rows(ensemble: Ensemble) -> np.ndarray:
     trees, features = ensemble.trees, ensemble.features
     random = np.random.default_rng(0)
     is_numeric = (trees.left >= 0) & (trees.subset < 0) & (np.abs(trees.threshold) < FLOAT32_MAX)
+    is_numeric &= trees.feature < len(features)
     thresholds = trees.threshold[is_numeric][np.argsort(trees.feature[is_numeric], kind="stable")]
     counts = np.bincount(trees.feature[is_numeric], minlength=len(features))
     shape = _ROWS, len(features)
@@ -61,4 +62,6 @@ def _probe_rows(ensemble: Ensemble) -> np.ndarray:
                 rows[row, index] = feature.categories.index(label)
     takes_missing = np.array([feature.accepts_missing for feature in features])
     rows[(random.random(shape) < 0.1) & takes_missing] = np.nan
+    for own in ensemble.derived:  # Drop the rows on which a computed column is no number.
+        rows = rows[np.abs(own.formula.at(rows.T)) < FLOAT32_MAX]
     return rows

@@ -107,9 +107,15 @@ def read_model(model: Any, given: Given) -> Reading:
 def read_member(model: Any, given: Given, place: str) -> Reading:
     """Read a model within another, and name its place if it is refused."""
     try:
-        return read_model(model, given)
+        reading = read_model(model, given)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"In {place}: {error}") from None
+    if reading.ensemble.derived:
+        raise UnsupportedModelError(
+            f"In {place}, a pipeline computes columns. Make that the first step of a pipeline "
+            "around the whole model."
+        )
+    return reading
 
 
 def _not_loaded(path: str) -> UnsupportedModelError:

@@ -163,14 +163,19 @@ def _factored(formula: Formula) -> Formula:
         return formula
     parts = {part: c for part, c in formula.parts.items() if part not in products}
     counts = Counter(own.key for product in products for own in product.formulas)
+    first: dict[object, Part] = {}
     groups: dict[object, tuple[Formula, list[Formula]]] = {}
     for product in products:
         other, shared = sorted(product.formulas, key=lambda f: (counts[f.key], bool(f.outputs)))
+        first[shared.key] = product
         groups.setdefault(shared.key, (shared, []))[1].append(other.times(formula.parts[product]))
     joined = []
     for shared, others in groups.values():
         if len(shared.parts) == 1 and not shared.constant:
             ((part, coefficient),) = shared.parts.items()
             others.append(Formula({}, parts.pop(part, 0.0) / coefficient))
-        joined.append(compound(PRODUCT, summed(others), shared))
+        if len(others := [own for own in others if own.parts or own.constant]) > 1:
+            joined.append(compound(PRODUCT, summed(others), shared))
+        else:  # As it was written, it may be shared with another row.
+            joined.append(Formula({first[shared.key]: formula.parts[first[shared.key]]}))
     return summed([Formula(parts, formula.constant), *joined])

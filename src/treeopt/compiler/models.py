@@ -9,7 +9,7 @@ from treeopt import adapters
 from treeopt.compiler.domain import Limits
 from treeopt.compiler.finding import find_relations
 from treeopt.compiler.named_labels import HeldTable, NamedLabels
-from treeopt.compiler.relations import declared_relations, in_order
+from treeopt.compiler.relations import computed_relations, declared_relations, in_order
 from treeopt.compiler.space import Space
 from treeopt.expressions.algebra import Constraint, Expression
 from treeopt.expressions.terms import Input, Member, Prediction, Term
@@ -39,6 +39,7 @@ def read_space(
     space = Space(fitted, table, mentioned if models else declared + mentioned, declared)
     space.offer(named.offered(space))
     relations = find_relations(space) if derived is None else declared_relations(space, derived)
+    relations += computed_relations(space)
     space.relations = in_order(space, relations) if relations else ()
     _warn_of_unknown_labels(space, declared)
     return space

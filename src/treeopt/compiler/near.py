@@ -89,7 +89,7 @@ def split_counts(space: Space) -> np.ndarray:
     counts = np.zeros(len(space.features))
     for _, fitted in space.models:
         own = fitted.ensemble.trees
-        features = space.columns(fitted)[own.feature[own.left >= 0]]
+        features = space.tree_columns(fitted)[own.feature[own.left >= 0]]
         counts += np.bincount(features, minlength=len(counts))
     return counts
 

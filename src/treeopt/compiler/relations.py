@@ -56,6 +56,12 @@ def declared_relations(space: Space, declared: Mapping[Any, Expression]) -> list
     return relations
 
 
+def computed_relations(space: Space) -> list[Relation]:
+    """Those of the columns that models compute for themselves."""
+    texts = {i: dict.fromkeys((str(space.names[i]), str(own))) for i, own in space.computed.items()}
+    return [Relation(" = ".join(texts[i]), i, own) for i, own in space.computed.items()]
+
+
 def in_order(space: Space, relations: Sequence[Relation]) -> tuple[Relation, ...]:
     """The relations, each after those of the features that it reads."""
     by_feature = {own.feature: own for own in relations if own.feature is not None}

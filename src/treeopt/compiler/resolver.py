@@ -192,7 +192,7 @@ class Resolver:
         first_pin = self.tolerances.first_copy + len(self.tolerances.feature)
         if not (scenario := [index for index, own in pinned.items() if own >= first_pin]):
             return
-        for index in set(self.space.columns(fitted).tolist()) & self.derived.keys():
+        for index in set(self.space.tree_columns(fitted).tolist()) & self.derived.keys():
             formula = self.derived[index]
             if formula.features.intersection(scenario) and index not in scenario:
                 if formula.features & {*self.tolerances.feature.tolist()} - set(scenario):
@@ -215,7 +215,7 @@ class Resolver:
         feature, copies = self.tolerances.feature, self.tolerances.copies
         if not len(feature):
             return {}
-        is_read = np.isin(feature, self.space.columns(fitted))
+        is_read = np.isin(feature, self.space.tree_columns(fitted))
         return dict(zip(feature[is_read].tolist(), copies[is_read].tolist(), strict=True))
 
     def nearness_source(self, fitted: Fitted) -> Source:

@@ -151,7 +151,7 @@ class _SecondResolver(Resolver):
         self._first, self._copies = first, copies
 
     def copies_for(self, fitted: Fitted) -> dict[int, int]:
-        columns = self.space.columns(fitted)
+        columns = self.space.tree_columns(fitted)
         return {index: own for index, own in self._copies.items() if index in columns}
 
     def derived_copy(self, index: int, formula: Formula) -> int:

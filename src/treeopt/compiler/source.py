@@ -16,7 +16,7 @@ class Source:
     def __init__(self, space: Space, fitted: Fitted, pinned: dict[int, int]) -> None:
         """`pinned` maps features to the copies that this source reads in their place."""
         self.fitted, self.trees = fitted, fitted.ensemble.trees
-        self.columns = space.columns(fitted)
+        self.columns = space.tree_columns(fitted)
         self._codes: dict[int, np.ndarray] = {}
         if len(space.models) != 1 or fitted is not space.models[0][1]:
             for column, own in enumerate(fitted.ensemble.features):
@@ -51,7 +51,7 @@ class Source:
 
     def encoded(self, x: np.ndarray) -> np.ndarray:
         """The problem's inputs, shape (points, features), as the model's encoded rows."""
-        rows = x.take(self.columns, axis=1)
+        rows = x.take(self.columns[: len(self.fitted.ensemble.features)], axis=1)
         for column in self._codes:
             rows[:, column] = self.recode(column, rows[:, column])
         return rows

@@ -62,6 +62,11 @@ class Space:
         for name in unknown:
             if name not in self._positions and (name in declared or not (models or table)):
                 self._add(Feature(name))
+        # The columns that models compute for themselves. Equal ones are shared.
+        self.computed: dict[int, Any] = {}
+        self._computed_by = [
+            (own, self._add_computed(own)) for _, own in models if own.ensemble.derived
+        ]
         if not self.features:
             raise InputError("The problem has no features: give a model or an expression of some.")
         self.names = tuple(self._positions)
@@ -104,6 +109,31 @@ class Space:
         if self.models and fitted is self.models[0][1]:
             return np.arange(len(features))
         return np.array([self.index(feature.name) for feature in features], np.intp)
+
+    def tree_columns(self, fitted: Fitted) -> np.ndarray:
+        """`columns`, and then those that the model computes; -1 if the problem does not hold it."""
+        if not (derived := fitted.ensemble.derived):
+            return self.columns(fitted)
+        own = next(
+            (own for other, own in self._computed_by if other is fitted), [-1] * len(derived)
+        )
+        return np.append(self.columns(fitted), own)
+
+    def _add_computed(self, fitted: Fitted) -> list[int]:
+        names, indices = list(self._positions), []
+        by_column = {k: names[index] for k, index in enumerate(self.columns(fitted).tolist())}
+        for feature, formula in fitted.ensemble.derived:
+            formula = formula.renamed(by_column)
+            known = {own.key: index for index, own in self.computed.items()}
+            if formula.key not in known:
+                known[formula.key] = len(self.features)
+                self.computed[len(self.features)] = formula
+                is_taken = feature.name in self._positions
+                self._add(
+                    feature._replace(name=f"{feature.name} = {formula}") if is_taken else feature
+                )
+            indices.append(known[formula.key])
+        return indices
 
     def fitted(self, model: Any) -> Fitted:
         """A model as read; one that the problem does not hold is read now."""

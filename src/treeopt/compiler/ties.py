@@ -51,7 +51,7 @@ def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[T
         if feature in copies:  # The adversary has that tie.
             continue
         is_smooth = moves_smoothly(layout, problem, formula)
-        narrower, own, rounding = tying(layout, problem, feature, formula, _KEPT_OFF * is_smooth)
+        narrower, own, rounding = tying(layout, problem, feature, formula, is_smooth)
         if narrower is None:
             return None, ()
         first = count + len(formulas)
@@ -64,37 +64,31 @@ def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[T
     return problem._replace(rows=appended(problem.rows, more)), tuple(ties)
 
 
-def deviation_ties(layout: Layout, is_chosen: bool) -> Problem:
+def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray]:
     """The problem whose rows tie the deviations of derived features to those of their parts.
 
-    The worst case may come as near a threshold as rounding allows. The deviations of an input
-    that `is_chosen` keep further off, so that the two never disagree on a cell.
+    Also returns the copy that each row ties, or -1. With `keeps_off`, deviations keep off the
+    thresholds as a chosen input does.
     """
-    problem = Problem(
-        layout.cells,
-        layout.allowed,
-        layout.splits,
-        layout.forest,
-        formula_rows(layout, [Formula({})]),
-    )
-    tolerances, formulas = layout.tolerances, [Formula({})]
+    formulas, owners = [Formula({})], [-1]
+    rows, tolerances = formula_rows(layout, formulas), layout.tolerances
+    problem = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
     for index, copy in zip(tolerances.feature.tolist(), tolerances.copies.tolist(), strict=True):
         if index in tolerances.derived:
-            is_smooth = moves_smoothly(layout, problem, layout.derived[index])
-            margin = _KEPT_OFF * is_smooth if is_chosen else SUM_ROUNDING
-            narrower, own, _ = tying(layout, problem, copy, layout.derived[copy], margin)
+            is_smooth = keeps_off and moves_smoothly(layout, problem, layout.derived[index])
+            narrower, own, _ = tying(layout, problem, copy, layout.derived[copy], is_smooth)
             assert narrower is not None
-            problem, formulas = narrower, formulas + own
-    return problem._replace(rows=formula_rows(layout, formulas))
+            problem, formulas, owners = narrower, formulas + own, owners + [copy] * len(own)
+    rows = formula_rows(layout, formulas)
+    return problem._replace(rows=rows), np.pad(
+        owners, (0, len(rows.constant) - len(owners)), constant_values=-1
+    )
 
 
 def tying(
-    layout: Layout, problem: Problem, feature: int, formula: Formula, margin: float
+    layout: Layout, problem: Problem, feature: int, formula: Formula, keeps_off: bool
 ) -> tuple[Problem | None, list[Formula], float]:
-    """The problem without values that a derived feature cannot take; its ties; their rounding.
-
-    The feature keeps off its thresholds by the share `margin` of its range, unless that is 0.
-    """
+    """The problem without values that a derived feature cannot take; its ties; their rounding."""
     least, most = _span(layout, problem, feature, formula)
     share = FLOAT32_ROUNDING * _is_single(layout, feature, formula)
     size = max(abs(least), abs(most))
@@ -112,7 +106,7 @@ def tying(
     if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
     else:
-        margin = margin and _margin(layout, narrower, feature, formula, margin)
+        margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
         low, high = _moved_inwards(layout, feature, low, high, is_open, margin)
         room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
         limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
@@ -236,18 +230,16 @@ def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
     return any(isinstance(part, int) and is_smooth[part] for part in formula.flat_parts())
 
 
-def _margin(
-    layout: Layout, problem: Problem, feature: int, formula: Formula, share: float
-) -> float:
+def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
     """A share of the range of a feature's thresholds. With `step=0`, only its rounding."""
     low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
     least = FLOAT32_ROUNDING if _is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
-    least *= max(abs(low), abs(high)) * (1 if share == SUM_ROUNDING else 4)
+    least *= max(abs(low), abs(high)) * 4
     if layout.has_own_step[feature] or layout.has_own_step[list(formula.features)].all():
         return least
     inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
     inner = inner[np.isfinite(inner)]
-    return max(share * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
+    return max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
 
 
 def _moved_inwards(

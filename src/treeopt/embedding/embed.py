@@ -22,7 +22,7 @@ from treeopt.embedding.links import add_copies, link_rows
 from treeopt.embedding.margins import keep_margins, warn_of_exclusions
 from treeopt.embedding.outputs import LEAST_RESOLUTION, Output, check_uses, warn_of_scale
 from treeopt.embedding.scales import objective_magnitude, table_magnitude
-from treeopt.errors import InputError, NoSolutionError, SolverError
+from treeopt.errors import InputError, NoSolutionError, SolverError, UnsupportedModelError
 from treeopt.expressions.functions import Expression, prediction
 from treeopt.mip.affine import dense_row
 from treeopt.mip.model import MisicModel, equilibrated
@@ -97,6 +97,11 @@ def embed(
     if isinstance(model, Expression):
         raise InputError("embed takes a fitted model. Write arithmetic on its `output` variable.")
     fitted = adapters.read(model, data)
+    if fitted.ensemble.derived:
+        raise UnsupportedModelError(
+            "This pipeline computes columns from its inputs, which embed cannot state. Embed its "
+            "later steps, and tie those columns to your variables in your own model."
+        )
     if raw:
         fitted, output = _score(fitted, output)
     space = Space([(model, fitted)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from numbers import Integral
 from typing import Any, NoReturn
@@ -26,6 +26,7 @@ from treeopt.expressions.terms import (
 _SHOWN_TERMS = 8
 
 CURVES = ("exp", "expm1", "log", "log10", "log1p", "log2", "sqrt")  # by their names in NumPy
+_UFUNCS = {"*": "multiply", "/": "divide", "**": "power"}
 _OPERATORS = {
     "add": "add",
     "subtract": "sub",
@@ -43,6 +44,10 @@ _OPERATORS = {
     "equal": "eq",
     "not_equal": "ne",
 }
+
+
+def _method(name: str) -> Callable[[Expression], Expression]:
+    return lambda self: function_of(name, self)
 
 
 class Expression:
@@ -94,6 +99,43 @@ class Expression:
                 yield term
             for _, value in term.fixed if isinstance(term, Prediction) else ():
                 yield from value.leaves() if isinstance(value, Expression) else ()
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for expressions of features that were written alike."""
+        terms = (
+            (term.name, *(own.key for own in term.operands)) if isinstance(term, Function) else term
+            for term in self.terms
+        )
+        return tuple(terms), tuple(self.terms.values()), self.constant
+
+    def renamed(self, names: Mapping[Any, Hashable]) -> Expression:
+        """An expression of features alone, with other names for them."""
+        items: list[tuple[Term, float]] = []
+        for term, coefficient in self.terms.items():
+            if isinstance(term, Function):
+                term = Function(term.name, tuple(own.renamed(names) for own in term.operands))
+            items.append(
+                (Input(names[term.name]) if isinstance(term, Input) else term, coefficient)
+            )
+        return Expression(items, self.constant)
+
+    def at(self, columns: Any) -> Any:
+        """An expression of features alone, where `columns[name]` has each one's values."""
+        total: Any = 0.0
+        with np.errstate(all="ignore"):
+            for term, coefficient in self.terms.items():
+                if isinstance(term, Function):
+                    function = getattr(np, _UFUNCS.get(term.name, term.name))
+                    total = total + coefficient * function(
+                        *(own.at(columns) for own in term.operands)
+                    )
+                else:
+                    total = total + coefficient * columns[term.name]  # type: ignore[union-attr]
+        return total + self.constant
+
+    # NumPy applies a function to a column of objects by calling their method of the same name.
+    exp, expm1, log, log10, log1p, log2, sqrt = map(_method, CURVES)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name, operands = ufunc.__name__, [as_operand(own) for own in inputs]

@@ -37,6 +37,13 @@ class Feature(NamedTuple):
     unseen: tuple[Hashable, ...] = ()  # of its labels, those that only the user has named
 
 
+class Derived(NamedTuple):
+    """A column that a model computes for itself, and that its trees read after its features."""
+
+    feature: Feature
+    formula: Any  # an Expression of the features, by their indices
+
+
 class Rounds(NamedTuple):
     """The order in which a model grew, so that it can be cut short."""
 
@@ -69,6 +76,7 @@ class Ensemble:
     decided_by: tuple[AnyOutput, ...] = ()  # what `decision` weighs in place of the scores, if any
     rounds: Rounds | None = None
     form: Form = Form()  # noqa: RUF009
+    derived: tuple[Derived, ...] = ()
     is_detector: bool = False  # of outliers: its own method gives only the second class's output
 
     @classmethod
@@ -187,6 +195,12 @@ class Ensemble:
 
     def scores(self, encoded: np.ndarray) -> np.ndarray:
         """The float64 sums of leaves, shape (rows, scores)."""
+        if self.derived:
+            narrow = self.form.float32_columns()
+            columns = [
+                own.astype(np.float32) if i in narrow else own for i, own in enumerate(encoded.T)
+            ]
+            encoded = np.column_stack([encoded, *(own.formula.at(columns) for own in self.derived)])
         encoded = np.require(encoded, np.float64, ["C", "W"])
         scores = np.tile(self.base, (len(encoded), 1))
         step = max(_BATCH // max(len(self.trees.root), 1), 1)

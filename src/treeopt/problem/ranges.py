@@ -66,7 +66,7 @@ class Ranges:
     low, high : list of float
         By row.
     spans : dict
-        The interval of each live operation.
+        The interval of each live operation. `first_spans` has them as they were going forward.
     varied : dict
         By row, the features that change its linear part.
     has_trees : dict
@@ -101,7 +101,7 @@ class Ranges:
         self._sizes = (sizes + np.abs(rows.constant)).tolist()
         self.spans: dict[int, Span] = {}
         self.is_empty = not self._forward()
-        self._first_spans = dict(self.spans)
+        self.first_spans = dict(self.spans)
 
     def tightened(self) -> Problem | None:
         """Go backward. Return the problem without the inputs that this rules out."""
@@ -192,7 +192,7 @@ class Ranges:
 
     def _limit_operands(self, index: int, operation: Operation, low: float, high: float) -> bool:
         operands = operation.operands
-        if (low, high) == self._first_spans[index] and index not in self._graph.chosen:
+        if (low, high) == self.first_spans[index] and index not in self._graph.chosen:
             return True
         if operation.kind == MAXIMUM:
             able = [row for row in operands if self.high[row] >= low]

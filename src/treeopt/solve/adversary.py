@@ -28,6 +28,7 @@ class Policy(NamedTuple):
     # (features,) for the copy of a derived feature's part: where it lies, from 0 to 1, among the
     # values in that cell that it can reach
     place: np.ndarray | None = None
+    touched: tuple[int, ...] = ()  # cells of derived copies that the worst case only just misses
 
 
 class Adversary:

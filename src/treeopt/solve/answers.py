@@ -160,6 +160,10 @@ def _tidied(task: Task, problem: Problem, box: Box, found: Points, held: np.ndar
     """For each point, a tidy input in its box that is as good."""
     cells, rows, kinds = problem.cells, problem.rows, task.layout.kinds
     is_chosen = np.ones(len(cells.integer), bool)
+    if task.adversaries is not None:  # Where a number's own value decides its worst case, it stays.
+        is_own = rows.slope[rows.is_operand | is_nonlinear(rows)].any(axis=0)
+        stay = np.append(task.layout.cell_feature[is_own], task.layout.derived_parts)
+        held = np.union1d(held, stay[stay < task.layout.tolerances.first_copy]).astype(np.intp)
     is_chosen[held] = False
     preferred = preferred_inputs(task.layout, box, found.cell, is_chosen)
     preferred.cell[:, held], preferred.x[:, held] = found.cell[:, held], found.x[:, held]

@@ -128,7 +128,7 @@ class Background:
 
     def __getstate__(self) -> dict[str, Any]:
         space = copy.copy(self.model_space)
-        space.models = []
+        space.models, space._computed_by = [], []
         if space.table is not None:
             space.table = space.table._replace(values=np.empty((0, space.width)), unknown={})
         kept = ("n_rows", "kinds", "tolerances", "axes", "histograms", "usual")

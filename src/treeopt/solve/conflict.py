@@ -49,12 +49,13 @@ def _explanation(constraints: Sequence[Constraint], trials: "_Trials") -> Explan
     """Short of time, it names more conditions than need be."""
     trials.start_clock(trials.seconds)
     limits = trials.limits
+    relations, computed = enumerate(trials.space.relations), trials.space.computed
     conditions: list[_Condition] = [
         *_step_conditions(limits),
         *(_Limit("integer", key, f"{key!r} is an integer") for key in limits.integer),
         *(_Limit("bounds", key, describe_bound(key, b)) for key, b in limits.bounds.items()),
         *(_Limit("fixed", key, describe_fixed(key, v)) for key, v in limits.fixed.items()),
-        *(_Limit("derived", place, str(own)) for place, own in enumerate(trials.space.relations)),
+        *(_Limit("derived", k, str(own)) for k, own in relations if own.feature not in computed),
         *constraints,
     ]
     conflict = _shrink(conditions, trials)
@@ -109,8 +110,9 @@ class _Trials(Trials):
         constraints = [c for c in conditions if isinstance(c, Constraint)]
         kept = {(c.argument, c.key) for c in conditions if isinstance(c, _Limit)}
         statement = Statement(self.space, self._limits(kept), objective, sense, constraints)
+        relations, computed = enumerate(self.space.relations), self.space.computed
         resolver = self._resolver.with_relations(
-            [own for place, own in enumerate(self.space.relations) if ("derived", place) in kept]
+            [own for k, own in relations if ("derived", k) in kept or own.feature in computed]
         )
         return self.solve(partial(statement.task, resolver))
 

@@ -4,6 +4,7 @@
 transform on a few rows that hold every label and bin, and `carrying` moves the splits back.
 """
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from treeopt.adapters import thresholds
+from treeopt.adapters.pipeline.arithmetic import Arithmetic, count_arithmetic
 from treeopt.adapters.pipeline.carrying import bin_edges, carry_back, input_ranges
 from treeopt.adapters.pipeline.inputs import Inputs
 from treeopt.adapters.pipeline.tracing import Column, is_skipped
@@ -39,6 +41,8 @@ def read_pipeline(model: Any, given: Given) -> Reading:
     fitted = [step for _, step in model.steps if hasattr(step, "n_features_in_")]
     if not fitted:
         raise unfitted(model)
+    if count := count_arithmetic(steps):
+        return _read_after_arithmetic(model, steps[:count], [*steps[count:], (name, last)], given)
     first = fitted[0] if is_sklearn(steps[0][1]) else steps[0][1]
     with no_warnings():
         inputs = Inputs(steps, first, given)
@@ -46,8 +50,21 @@ def read_pipeline(model: Any, given: Given) -> Reading:
         if inner.ensemble.form.sparse and given.table is not None:
             refuse_stored_zeros(given.table, "a pipeline")
         ensemble = _on_inputs(inputs, inner)
+    return _as_pipeline(model, inner, ensemble)
+
+
+def _as_pipeline(model: Any, inner: Reading, ensemble: Ensemble) -> Reading:
     predict = model.score_samples if hasattr(model, "score_samples") else public_method(model)
     return inner._replace(ensemble=ensemble, predict=predict, takes_array=False)
+
+
+def _read_after_arithmetic(model: Any, first: list[Any], later: list[Any], given: Given) -> Reading:
+    rest = copy.copy(model)
+    rest.steps = later
+    with no_warnings():
+        arithmetic = Arithmetic(first, given)
+        inner = read_pipeline(rest, arithmetic.given_after())
+    return _as_pipeline(model, inner, arithmetic.before(inner.ensemble))
 
 
 def _read_last(inputs: Inputs, last: Any, place: str, has_data: bool) -> Reading:

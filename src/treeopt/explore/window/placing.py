@@ -71,9 +71,9 @@ class Placing:
 
     def lengths(self, width: float) -> np.ndarray:
         """The shortest intervals that cover this share of each range."""
-        length = np.fmax(width * (self.high - self.low), self._most - self._least)
         step = self._kinds.steps.size
         with np.errstate(all="ignore"):
+            length = np.fmax(width * (self.high - self.low), self._most - self._least)
             length = np.where(step > 0, step * np.ceil(length / step * (1 - 1e-12)), length)
         # A hair shorter, so that the sum with the low end never rounds past a multiple.
         return np.where(self.is_free, length * (1 - SUM_ROUNDING * ~self._kinds.integer), 0.0)

@@ -26,7 +26,7 @@ class SafeBox:
         problem, layout = judge.problem, judge.task.layout
         self._cells, self._kinds, self._feature = problem.cells, layout.kinds, layout.cell_feature
         self._extent = allowed_extent(problem)
-        self.low, self.high = np.nan_to_num(self._extent[0]), np.nan_to_num(self._extent[1])
+        self.low, self.high = np.nan_to_num(self._extent, posinf=0.0, neginf=0.0)
         chosen = np.arange(len(ranges))
         self.low[chosen] = self.high[chosen] = point[chosen]
         self.inside = self._feature >= len(ranges)

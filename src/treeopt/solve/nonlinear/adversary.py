@@ -8,6 +8,7 @@ import numpy as np
 
 from treeopt.core.clock import Clock
 from treeopt.core.run import Run, Status
+from treeopt.core.tolerances import NONLINEAR_TIE
 from treeopt.problem.bounds import score_spans
 from treeopt.problem.cells import cell_mask
 from treeopt.problem.edit import narrowed
@@ -48,10 +49,11 @@ class NonlinearAdversary:
         self._plain = Adversary(self._layout, 1.0 * self.scores, ())
         self._x = self._user_x = np.empty(0)
         self._worst: dict[bytes, Points] = {}
+        self._missed: set[int] = set()  # cells of derived copies whose ends cannot be reached
 
     def at(self, x: np.ndarray, in_user_units: np.ndarray) -> "NonlinearAdversary":
         own = copy.copy(self)
-        own._x, own._user_x, own._worst = np.nan_to_num(x), in_user_units, {}
+        own._x, own._user_x, own._worst, own._missed = np.nan_to_num(x), in_user_units, {}, set()
         return own
 
     def levels(self, cell: np.ndarray) -> np.ndarray:
@@ -67,12 +69,24 @@ class NonlinearAdversary:
         return np.array(list(each)).reshape(cell.shape)
 
     def worst(self, cell: np.ndarray, clock: Clock | None = None) -> np.ndarray | None:
-        allowed = self._plain.deviations(cell)
-        if (key := np.packbits(allowed).tobytes()) not in self._worst:
-            found = self.search(Run(clock or Clock()), allowed, *self._ends(cell))
+        key = self._key(cell)
+        while key not in self._worst:
+            found = self.search(
+                Run(clock or Clock()), self._plain.deviations(cell), *self._ends(cell)
+            )
             if found.status != Status.OPTIMAL or found.point is None:
                 return None
-            self._worst[key] = found.point
+            point, followers = found.point, self._followers
+            if followers.any:
+                point.x[followers.parts] = values = self._deepest(point)
+                place = followers.places(self._user_x, point.cell, values)
+                reached = followers.following(self._user_x, point.cell, place)
+                # The solver may take a value on a threshold to lie on its other side.
+                if missed := set(point.cell[reached != point.cell].tolist()) - self._missed:
+                    self._missed |= missed
+                    continue
+                point = point._replace(cell=reached)
+            self._worst[key] = point
         return self._worst[key].cell
 
     def search(self, run: Run, allowed: np.ndarray, low: np.ndarray, high: np.ndarray) -> Outcome:
@@ -95,20 +109,25 @@ class NonlinearAdversary:
         policy = self._tangent(worst).policy(worst)
         if not self._followers.any:
             return policy
-        place = self._followers.places(self._user_x, worst, self.deviated_values(worst))
-        return policy._replace(place=place)
+        case = self._user_x, worst, self.deviated_values(worst)
+        return Policy(policy.cell, self._followers.places(*case), self._followers.touched(*case))
 
     def deviated_values(self, worst: np.ndarray) -> np.ndarray:
-        """Values of the followers' parts that give a worst case's cells, as surely as can be."""
+        """The values of the followers' parts in a worst case."""
+        return self._worst[self._key(worst)].x[self._followers.parts]
+
+    def _key(self, cell: np.ndarray) -> bytes:
+        return np.packbits(self._plain.deviations(cell)).tobytes()
+
+    def _deepest(self, found: Points) -> np.ndarray:
+        """Values of the parts that keep the derived copies as far within their cells as can be."""
+        worst = found.cell
         blank = scaled(
             extracted(self.problem.rows._replace(softmax=(), operations=()), [0]), [0], 0.0
         )
         allowed = cell_mask(self.problem.cells, worst)
         problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
-        rows, found = (
-            problem.rows,
-            self._worst[np.packbits(self._plain.deviations(worst)).tobytes()],
-        )
+        rows = problem.rows
         ties = np.flatnonzero(~rows.is_operand)[1:].tolist()
         for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):
             rows = scaled(rows, [row], 1 / (size or 1.0))
@@ -117,7 +136,10 @@ class NonlinearAdversary:
         )
         deepest = solver.solve(Run(gap=_DEPTH_GAP)).point or found
         parts, cells = self._followers.parts, problem.cells
-        return np.clip(deepest.x[parts], cells.low[worst[parts]], cells.high[worst[parts]])
+        low, high, values = cells.low[worst[parts]], cells.high[worst[parts]], deepest.x[parts]
+        # Only the very end of a tolerance may reach a threshold.
+        spare = NONLINEAR_TIE * (high - low)
+        return np.where(values <= low + spare, low, np.where(values >= high - spare, high, values))
 
     def _points(self, cell: np.ndarray) -> Points:
         cells = self.problem.cells
@@ -137,8 +159,11 @@ class NonlinearAdversary:
     ) -> Problem:
         """A problem on some cells, with the followers' ties as its constraints."""
         if self._followers.any:
-            ties: Any = self._followers.ties
-            rows, feature, allowed = ties.rows, self._layout.cell_feature, allowed & ties.allowed
+            ties, feature = self._followers.ties, self._layout.cell_feature
+            rows, allowed = (
+                self._followers.without_ends(ties, self._missed),
+                allowed & ties[0].allowed,
+            )
             if len(self._x):  # The ties are in the user's units, and the chosen inputs are held.
                 is_held = feature < self._layout.tolerances.first_copy
                 value = np.where(is_held, np.nan_to_num(self._user_x)[feature], 0.0)

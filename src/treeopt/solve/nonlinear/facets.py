@@ -43,6 +43,20 @@ class Side(NamedTuple):
     facets: list[Facet]
     is_exact: bool = False  # together, they are the operation itself
     takes_cuts: bool = False  # more facets come closer, so nothing needs to be split
+    is_joint: bool = False  # all the facets are needed at once
+
+    @property
+    def needs_all(self) -> bool:
+        return (self.takes_cuts or self.is_joint) and len(self.facets) > 1
+
+
+def capped(side: Side, graph: Graph, ranges: Ranges, index: int, sign: float) -> Side:
+    """The side with a level facet too, if another row that uses the operation limits its value."""
+    end = ranges.spans[index][int(sign > 0)]
+    is_shared = sum(row in ranges.varied for row, _ in graph.operations[index].uses) > 1
+    if side.is_exact or not is_shared or end == ranges.first_spans[index][int(sign > 0)]:
+        return side
+    return side._replace(facets=[*side.facets, Facet(end)], is_joint=True)
 
 
 def side_of(
@@ -67,7 +81,7 @@ def side_of(
     if operation.curve is not None:
         low, high = ranges.low[first], ranges.high[first]
         if low == high or ranges.spans[index][0] == ranges.spans[index][1]:
-            return Side([Facet(ranges.spans[index][sign > 0])], True)
+            return Side([Facet(ranges.spans[index][int(sign > 0)])], True)
         if not (bend := operation.curve.bend(low, high)):
             return Side([_sampled(operation.curve, first, sign, low, high)])
         if first in single:

@@ -1,13 +1,16 @@
 """The deviations of derived features, which follow those of their parts."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import computed, deviation_ties
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE
 from treeopt.problem.cells import locate
 from treeopt.problem.graph import extracted, with_features
+from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Cells, Problem, Rows
 from treeopt.solve.adversary import Policy
 from treeopt.solve.units import InputUnits
@@ -34,9 +37,38 @@ class Followers:
         self.parts, self._chosen = tolerances.copies[self._which], tolerances.feature[self._which]
 
     @cached_property
-    def ties(self) -> Problem:
-        """A problem whose constraints are the ties that a worst case must keep."""
-        return deviation_ties(self.layout, is_chosen=False)
+    def ties(self) -> tuple[Problem, np.ndarray]:
+        """A problem whose constraints a worst case must keep, and the copy that each row ties."""
+        return deviation_ties(self.layout, keeps_off=False)
+
+    def without_ends(self, ties: tuple[Problem, np.ndarray], cells: Iterable[int]) -> Rows:
+        """The rows of some ties, under which some cells of the copies lose their very ends."""
+        (problem, owners), offset = ties, ties[0].rows.offset.copy()
+        for cell in cells:
+            for row in np.flatnonzero(owners == self.layout.cell_feature[cell]).tolist():
+                own = problem._replace(rows=extracted(problem.rows, [row]))
+                ranges = whole_ranges(own)
+                share = (
+                    FLOAT32_ROUNDING if self.layout.kinds.float32[owners[row]] else NONLINEAR_TIE
+                )
+                offset[row, cell] -= 4 * share * (ranges.high[0] - ranges.low[0])
+        return problem.rows._replace(offset=offset)
+
+    def touched(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> tuple[int, ...]:
+        """The cells next to the copies' own that rounding alone keeps them out of."""
+        cells, own, value = (
+            self.layout.cells,
+            cell[self.copies],
+            self.completed(x, values)[self.copies],
+        )
+        spare = (
+            4
+            * np.where(self.layout.kinds.float32[self.copies], FLOAT32_ROUNDING, NONLINEAR_TIE)
+            * abs(value)
+        )
+        is_low = (value - cells.low[own] <= spare) & (own > cells.start[self.copies])
+        is_high = (cells.high[own] - value <= spare) & (own + 1 < cells.start[self.copies + 1])
+        return (*(own - 1)[is_low].tolist(), *(own + 1)[is_high].tolist())
 
     def ends(self, x: np.ndarray) -> np.ndarray:
         """The least and greatest value of each of `parts` at a chosen input."""
@@ -81,8 +113,8 @@ class Followers:
 
         Also returns the rows that tie those to the chosen inputs, and the first of the features.
         """
-        layout, ties, first = self.layout, self._chosen_ties, len(problem.cells.integer)
-        feature, rows = layout.cell_feature, ties.rows
+        layout, ties, first = self.layout, self._chosen_ties[0], len(problem.cells.integer)
+        feature, rows = layout.cell_feature, self.without_ends(self._chosen_ties, policy.touched)
         own = np.flatnonzero(np.isin(feature, self.copies))
         start = np.append(0, np.diff(layout.cells.start)[self.copies].cumsum())
         flags = (part[self.copies] for part in layout.cells[3:])
@@ -103,8 +135,8 @@ class Followers:
         return problem, extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist()), first
 
     @cached_property
-    def _chosen_ties(self) -> Problem:
-        return deviation_ties(self.layout, is_chosen=True)
+    def _chosen_ties(self) -> tuple[Problem, np.ndarray]:
+        return deviation_ties(self.layout, keeps_off=True)
 
     def _within(self, x: np.ndarray, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (low, high), cells, own = self.ends(x), self.layout.cells, cell[self.parts]

@@ -8,7 +8,7 @@ import numpy as np
 from treeopt.problem.graph import is_nonlinear, with_features
 from treeopt.problem.ranges import Graph, Ranges
 from treeopt.problem.structure import Cells, Points, Problem, Rows
-from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, side_of
+from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, capped, side_of
 
 Key = tuple[int, float]  # an operation or a row, and 1 for above it or -1 for below
 
@@ -94,7 +94,7 @@ class Relaxation:
             if factor := sum(c * factors.get(row, 0.0) for row, c in operation.uses):
                 sign = 1.0 if factor > 0 else -1.0
                 side = self._side(index, sign)
-                used = side.facets if side.takes_cuts or goal.row else side.facets[:1]
+                used = side.facets if side.needs_all or goal.row else side.facets[:1]
                 facet = min(used, key=lambda own: sign * own.at(values, point))
                 yield (index, sign), factor * (facet.at(values, point) - operation.at(values))
                 for row, coefficient in facet.coefficients:
@@ -103,7 +103,8 @@ class Relaxation:
     def _side(self, index: int, sign: float) -> Side:
         if (index, sign) not in self.sides:
             given = self._cuts.get(index, ()), self._near, self.single
-            self.sides[index, sign] = side_of(self._graph, self._ranges, index, sign, *given)
+            own = self._graph, self._ranges, index, sign
+            self.sides[index, sign] = capped(side_of(*own, *given), *own)
         return self.sides[index, sign]
 
     def _expanded(self, goal: Goal, pick: int = 0) -> _Linear:
@@ -117,7 +118,7 @@ class Relaxation:
             if index < end and (factor := sum(c * own.factors.get(row, 0.0) for row, c in uses)):
                 key = index, 1.0 if factor > 0 else -1.0
                 side = self._side(*key)
-                if side.takes_cuts and len(side.facets) > 1:
+                if side.needs_all:
                     self._extras += [key] * (key not in self._extras)
                     own.extras[key] = factor
                 else:
