@@ -58,6 +58,19 @@ def test_indexed_variables_are_rows_or_labels_and_any_block_takes_them():
     ]
 
 
+def test_the_binary_of_each_label_can_be_indexed_by_row():
+    plan, model = pyo.ConcreteModel(), grid_model("sklearn")
+    plan.is_a, plan.is_b = (pyo.Var(["shop", "stall"], domain=pyo.Binary) for _ in "ab")
+    plan.once = pyo.Constraint(expr=sum(plan.is_a.values()) == 1)
+    inputs = {"größe": 1.5, "count": [0, 1], "gappy": 1, "kind": {"a": plan.is_a, "b": plan.is_b}}
+
+    parts = treeopt.embed(plan, model, inputs, data=GRID)
+
+    rows = GRID.query("größe == 1.5 and count < 2 and gappy == 1 and kind in ['a', 'b']")
+    a0, b0, a1, b1 = model.predict(rows)
+    assert maximise(plan, parts.output.sum()) == pytest.approx(max(a0 + b1, b0 + a1))
+
+
 def test_a_variable_indexed_by_row_and_feature_is_several_rows():
     plan = pyo.ConcreteModel()
     plan.x = pyo.Var(["north", "south"], [1, 0], bounds=(0, 2))
@@ -99,16 +112,33 @@ def test_a_parameter_that_changes_later_is_still_linked():
     assert [row.value for row in parts.decode()] == [0, 5]
 
 
+def test_decode_puts_back_an_input_that_a_tolerance_lifted_over_a_threshold():
+    stump = {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [0] * 3, "value": [0, 9, 1]}
+    model = treeopt.Ensemble.from_arrays([stump | {"threshold": [1e-35, 0, 0]}], ["a"])
+    plan = pyo.ConcreteModel()
+    plan.a = pyo.Var(bounds=(0, 400))
+    part = treeopt.embed(plan, model, [plan.a])
+    maximise(plan, part.output)
+    plan.a.value = 1e-7  # No margin fits between this bound and its threshold.
+
+    with pytest.warns(UserWarning, match="'a' is across a threshold.*Use 0.0"):
+        solution = part.decode()
+
+    assert (solution.x, solution.value) == ({"a": 0}, 9)
+
+
 def test_bad_models_and_variables_are_named():
     plan = pyo.ConcreteModel()
     plan.spend = pyo.Var(["north", "south"], domain=pyo.NonNegativeReals)
     plan.spend["north"].setub(2)
+    plan.size = pyo.Param(["south", "north"], initialize=1)
 
     for model, inputs, message in [
         (plan, {0: plan.spend, 1: 0}, r"no finite upper bound.*Bound spend\[south\],"),
         (plan, [pyo.exp(plan.spend["north"]), 0], "not a linear expression"),
+        (plan, {0: plan.spend, 1: plan.size}, "0 and 1 index the same rows in different orders"),
         (pyo.AbstractModel(), np.zeros(2), "create_instance"),
     ]:
         with pytest.raises(treeopt.InputError, match=message):
             treeopt.embed(model, TREE, inputs)
-    assert list(plan.component_map()) == ["spend"]
+    assert list(plan.component_map()) == ["spend", "size"]

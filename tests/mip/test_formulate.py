@@ -107,12 +107,16 @@ def test_bad_solutions_and_paths_are_named(tmp_path):
         formulation.write(tmp_path / "model.txt")
 
 
-def in_cvxpy(formulation):
-    """The columns as a variable, and their constraints."""
+def in_cvxpy(formulation, x):
+    """The columns as a variable, and their constraints with the links to the variables in `x`."""
     z = cp.Variable(len(formulation.names), bounds=[formulation.low, formulation.high])
     whole = cp.Variable(formulation.integer.sum(), integer=True)
     rows = cp.Variable(len(formulation.row_low), bounds=[formulation.row_low, formulation.row_high])
-    return z, [formulation.matrix @ z == rows, z[formulation.integer] == whole]
+    rules = [formulation.matrix @ z == rows, z[formulation.integer] == whole]
+    for name, variable in x.items():
+        low, high = formulation.inputs[name].ends()
+        rules += [low @ z <= variable, variable <= high @ z]
+    return z, rules
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -120,11 +124,8 @@ def in_cvxpy(formulation):
 def test_inputs_link_the_variables_of_another_tool(library, sense):
     model = grid_model(library)
     formulation = treeopt.formulate(model, sense, data=GRID, allow_missing=["gappy"])
-    z, rules = in_cvxpy(formulation)
     x = {"größe": cp.Variable(), "count": cp.Variable(integer=True), "gappy": cp.Variable()}
-    for name, variable in x.items():
-        low, high = formulation.inputs[name].ends()
-        rules += [low @ z <= variable, variable <= high @ z]
+    z, rules = in_cvxpy(formulation, x)
     kinds = {label: formulation.inputs["kind"].indicator(label) @ z for label in "abéd"}
     is_missing = formulation.inputs["gappy"].indicator(None) @ z
     rules += [x["count"] + 2 * kinds["é"] + is_missing <= 2, x["größe"] >= 1.5, kinds["a"] == 0]
@@ -153,10 +154,9 @@ def test_a_linked_variable_obeys_the_formulations_own_constraints(offset, step, 
         step=step and {0: step},
         constraints=[feature(0) + feature(1) <= offset + 7.3],
     )
-    (z, rules), x = in_cvxpy(formulation), cp.Variable()
-    low, high = formulation.inputs[0].ends()
+    _, rules = in_cvxpy(formulation, {0: (x := cp.Variable())})
 
-    cp.Problem(cp.Maximize(x), [*rules, low @ z <= x, x <= high @ z]).solve(cp.HIGHS, mip_rel_gap=0)
+    cp.Problem(cp.Maximize(x), rules).solve(cp.HIGHS, mip_rel_gap=0)
 
     assert x.value - offset == pytest.approx(best, abs=1e-5)
 
@@ -178,6 +178,60 @@ def test_inputs_that_cannot_be_linked_so_are_named():
         inputs["größe"].ends(margin=0.6)
 
 
-def test_a_product_is_refused():
-    with pytest.raises(treeopt.InputError, match="product"):
-        treeopt.formulate(feature("count") * prediction(grid_model("sklearn")), data=GRID)
+def mixes():
+    """Two amounts with their sum, and the dummy columns of a category."""
+    a, b, kind = np.indices([6, 6, 3]).reshape(3, -1)
+    table = pd.DataFrame({"a": 1.0 + a, "b": 1.0 + b, "total": 2.0 + a + b})
+    return table.join(pd.get_dummies(kind, prefix="kind", dtype=int))
+
+
+def test_sums_and_dummies_in_the_data_hold_for_linked_variables():
+    table = mixes()
+    stumps = [
+        {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [column] * 3}
+        | {"threshold": [threshold, 0, 0], "value": [0, 0, rise]}
+        for column, (threshold, rise) in enumerate(
+            [(3.5, 2), (3.5, 3), (6.5, -4), (0.5, 1), (0.5, 2), (0.5, 4)]
+        )
+    ]
+    model = treeopt.Ensemble.from_arrays(stumps, list(table))
+    formulation = treeopt.formulate(model, data=table)
+    x = {name: cp.Variable() for name in table}
+    z, rules = in_cvxpy(formulation, x)
+    rules.append(x["total"] == x["a"] + x["b"])
+
+    cp.Problem(cp.Maximize(formulation.objective @ z + 1e-3 * x["a"]), rules).solve(cp.HIGHS)
+
+    row = pd.DataFrame([{name: float(x[name].value) for name in x}])
+    result = formulation.decode(z.value)
+    assert model.predict(row)[0] == result.value == 3 + 4
+    assert -milp(**formulation.milp_arguments()).fun == pytest.approx(7)  # Free columns reach 12.
+    assert result.x["total"] == result.x["a"] + result.x["b"]
+    dummies = [formulation.inputs[f"kind_{k}"].indicator(1) @ z.value for k in range(3)]
+    assert np.ravel(dummies) == pytest.approx([0, 0, 1])
+
+
+@pytest.mark.parametrize(("limit", "best"), [(5, 0), (7, 7)])
+def test_a_linked_variable_keeps_out_of_the_gap_in_a_choice(limit, best):
+    tree = DecisionTreeRegressor().fit([[0], [8]], [0, 1])
+    choice = (feature(0) == 0) | (feature(0) >= 6)
+    formulation = treeopt.formulate(tree, bounds={0: (0, 10)}, constraints=[choice])
+    z, rules = in_cvxpy(formulation, {0: (x := cp.Variable())})
+
+    cp.Problem(cp.Maximize(x), [*rules, x <= limit]).solve(cp.HIGHS)
+
+    assert x.value == pytest.approx(best)
+    assert (formulation.inputs[0].indicator(0) @ z.value)[0] == pytest.approx(float(best == 0))
+    result = formulation.decode(z.value)
+    assert result.value == tree.predict([[best]])[0]
+    assert best in result.ranges[0]
+
+
+def test_what_is_not_linear_is_refused():
+    table = mixes().assign(ratio=lambda table: table["a"] / table["b"])
+    tree = DecisionTreeRegressor(max_depth=3).fit(table, table["ratio"])
+
+    with pytest.raises(treeopt.InputError, match="Products"):
+        treeopt.formulate(feature("a") * prediction(tree), data=table, derived={})
+    with pytest.raises(treeopt.InputError, match=r"ratio.*found in `data`.*derived=\{\}"):
+        treeopt.formulate(tree, data=table)

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from treeopt import adapters
-from treeopt.adapters import Fitted
 from treeopt.backends.program import LinearRows, Program, stack
 from treeopt.compiler.domain import decoded
 from treeopt.compiler.linked import output_at
@@ -17,7 +17,7 @@ from treeopt.core.run import Status
 from treeopt.core.tolerances import MIP_TOLERANCE
 from treeopt.embedding.hosts import host_of
 from treeopt.embedding.hosts.base import Accuracy, Host
-from treeopt.embedding.inputs import Inputs, Number, read_row, split_rows
+from treeopt.embedding.inputs import Inputs, Number, lacking_labels, read_row, split_rows
 from treeopt.embedding.links import add_copies, link_rows
 from treeopt.embedding.margins import keep_margins, warn_of_exclusions
 from treeopt.embedding.outputs import LEAST_RESOLUTION, Output, check_uses, warn_of_scale
@@ -27,7 +27,6 @@ from treeopt.expressions.functions import Expression, prediction
 from treeopt.mip.affine import dense_row
 from treeopt.mip.model import MisicModel, equilibrated
 from treeopt.mip.table import TableModel, table_size
-from treeopt.model import outputs
 from treeopt.model.labels import is_number
 from treeopt.model.ranges import Categories, Interval
 from treeopt.problem.bounds import row_top
@@ -96,17 +95,16 @@ def embed(
     )
     if isinstance(model, Expression):
         raise InputError("embed takes a fitted model. Write arithmetic on its `output` variable.")
-    fitted = adapters.read(model, data)
+    # The space gets no rows of `data`, so those set no bounds and no relations between inputs.
+    fitted = adapters.read(model, data, partial(lacking_labels, model, inputs, host))
     if fitted.ensemble.derived:
         raise UnsupportedModelError(
             "This pipeline computes columns from its inputs, which embed cannot state. Embed its "
             "later steps, and tie those columns to your variables in your own model."
         )
-    if raw:
-        fitted, output = _score(fitted, output)
     space = Space([(model, fitted)])
     rows, is_batch = split_rows(inputs, space)
-    objective = prediction(model, output)
+    objective = prediction(model, output, raw=raw)
     # Every row is checked before the first is added, so an error leaves the model as it was.
     parts = [Embedding(host, space, objective, read_row(r, space, host), len(rows)) for r in rows]
     warn_of_exclusions(
@@ -305,31 +303,16 @@ def _formulated(
         output = Output(magnitude, -row_top(problem, 0, -1.0), row_top(problem, 0))
         return trees, trees.program(), output
     if size > _LARGEST_TABLE:
+        remedy = "pass raw=True to embed the sum, and state your limits on that score"
         raise InputError(
             "This model's prediction is a nonlinear function of its trees' sum, so it is embedded "
             f"as a table, and these inputs would give that over {_LARGEST_TABLE:,} entries. Free "
-            "fewer inputs, or pass raw=True to embed the sum, and state your limits on that score."
+            f"fewer inputs, or {'embed each member on its own' if predicted.is_blend else remedy}."
         )
     table = TableModel(problem, lambda scores: output_at(task.layout, predicted, scores))
     program = table.program()
-    magnitude = table_magnitude(program, is_linked=not predicted.is_linear)
+    magnitude = table_magnitude(program, problem, is_linked=not predicted.is_linear)
     return table, program, Output(magnitude, table.values.min(), table.values.max())
-
-
-def _score(fitted: Fitted, output: Hashable | None) -> tuple[Fitted, Hashable]:
-    """A model and its output that predict the given output's score."""
-    read = fitted.ensemble
-    chosen = read.outputs[read.output_index(output)]
-    if isinstance(chosen, outputs.Blend):
-        raise InputError(
-            "This model adds up members that each have a link, so it has no one score to embed. "
-            "Leave out raw=True, or embed each member on its own."
-        )
-    if chosen.link is None and chosen.softmax is None:
-        return fitted, output
-    weights = chosen.weights if chosen.softmax is None else np.eye(len(read.base))[chosen.softmax]
-    score = replace(read, outputs=(outputs.Output(weights),), classes=None, decision=None)
-    return fitted._replace(ensemble=score, predict=score.predict_encoded), None
 
 
 def _stated(accuracy: Accuracy, **tolerances: Any) -> Accuracy:

@@ -1,10 +1,13 @@
 """The `inputs` of `embed`: from what the user passes to what each feature of each row is."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+from treeopt.adapters import Fitted
 from treeopt.compiler.domain import Limits
+from treeopt.compiler.named_labels import NamedLabels
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import by_index
 from treeopt.embedding.hosts import LIBRARIES
@@ -57,11 +60,12 @@ def split_rows(inputs: Any, space: Space) -> tuple[list[dict[Any, Any]], bool]:
             rows.setdefault(row, {})[key] = value
         return list(rows.values()), True
     if hasattr(inputs, "items"):
-        columns = {key: _unindexed(value, key, space) for key, value in inputs.items()}
+        columns = {key: _by_label(value, key, space) for key, value in inputs.items()}
         parts = [part for value in columns.values() for part in _parts(value)]
         lengths = {len(_items(part)) for part in parts if _is_vector(part)}
         if len(lengths) > 1:
             raise InputError(f"The columns of `inputs` have different lengths: {sorted(lengths)}.")
+        _check_row_orders(columns)
         if not lengths:
             return [columns], False
         listed = {key: _column(value, *lengths) for key, value in columns.items()}
@@ -80,6 +84,22 @@ def split_rows(inputs: Any, space: Space) -> tuple[list[dict[Any, Any]], bool]:
     return [dict(zip(space.names, items, strict=True))], False
 
 
+def lacking_labels(
+    model: Any, inputs: Any, host: Host, fitted: Fitted
+) -> dict[int, tuple[Hashable, ...]]:
+    """By column, the labels in `inputs` that the model has not seen or does not store."""
+    space = Space([(model, fitted)])
+    labels: dict[Hashable, list[Any]] = defaultdict(list)
+    for row in split_rows(inputs, space)[0]:
+        for index, value in by_index(space, row, "inputs").items():
+            name = space.names[index]
+            if isinstance(value, Mapping):
+                labels[name] += value.keys()
+            elif space.features[index].categories is not None and host.linear(value) is None:
+                labels[name].append(_constant(value, name))
+    return NamedLabels([], [], Limits(labels, {}), None).lacking(model, fitted)
+
+
 def read_row(row: dict[Any, Any], space: Space, host: Host) -> Inputs:
     given = by_index(space, row, "inputs")
     numbers, switches, fixed, may_be_missing = {}, {}, {}, []
@@ -89,6 +109,8 @@ def read_row(row: dict[Any, Any], space: Space, host: Host) -> Inputs:
             raise InputError(f"`inputs` lacks {name!r}. Give it a variable or a constant.")
         value = given[index]
         if isinstance(value, Mapping):
+            if feature.categories is None:
+                _check_not_rows(value, name, host)
             switches[index] = [
                 (space.encode(index, label), _switch(binary, name, host))
                 for label, binary in value.items()
@@ -121,6 +143,17 @@ def _number(total: Linear, host: Host) -> Number:
     return Number(total, low, high, is_integer)
 
 
+def _check_not_rows(binaries: Mapping[Any, Any], name: Any, host: Host) -> None:
+    """Raise if a choice among numbers is rather a variable for each row, as from `addVars`."""
+    for total in filter(None, map(host.linear, binaries.values())):
+        number = _number(total, host)
+        if not number.is_integer or (len(total.variables) == 1 and number.high > 1):
+            raise InputError(
+                f"The input {name!r} is a dict, which chooses one of its keys, but its values are "
+                "not binary. For a variable in each row, pass list(variables.values())."
+            )
+
+
 def _switch(binary: Any, name: Any, host: Host) -> Linear:
     total = host.linear(binary)
     if total is None and _constant(binary, name) not in (0, 1):
@@ -143,20 +176,39 @@ def _is_keyed_by_row(keys: list[Any], space: Space) -> bool:
     return bool(keys) and are_pairs and space.find(keys[0]) is None
 
 
-def _unindexed(value: Any, key: Any, space: Space) -> Any:
-    """An indexed Pyomo component as the binaries of a category's labels, or else as a vector."""
-    if not (hasattr(value, "is_indexed") and value.is_indexed()):
-        return value
-    index = space.find(key)
+def _by_label(value: Any, key: Any, space: Space) -> Any:
+    """An indexed Pyomo component as the binaries of a category's labels. Else it is a vector."""
+    index = space.find(key) if _is_indexed(value) else None
     is_category = index is not None and space.features[index].categories is not None
-    return dict(value.items()) if is_category else list(value.values())
+    return dict(value.items()) if is_category else value
+
+
+def _check_row_orders(columns: dict[Any, Any]) -> None:
+    """Raise if two vectors would pair their rows one way by position and another by index."""
+    first: dict[frozenset[Hashable], tuple[Any, list[Hashable]]] = {}
+    for key, value in columns.items():
+        for part in _parts(value):
+            if _is_indexed(part) or hasattr(part, "iloc"):
+                order = list(part.keys())
+                other, expected = first.setdefault(frozenset(order), (key, order))
+                if order != expected:
+                    raise InputError(
+                        f"The inputs {other!r} and {key!r} index the same rows in different "
+                        "orders. Put them in one order, or pass lists to pair them by position."
+                    )
+
+
+def _is_indexed(value: Any) -> bool:
+    return hasattr(value, "is_indexed") and value.is_indexed()
 
 
 def _is_vector(value: Any) -> bool:
-    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0 or _is_indexed(value)
 
 
 def _items(vector: Any) -> list[Any]:
+    if _is_indexed(vector):
+        return list(vector.values())
     if hasattr(vector, "iloc") or not hasattr(vector, "shape"):
         return list(vector)
     return [vector[index] for index in range(vector.shape[0])]

@@ -13,6 +13,7 @@ from treeopt.errors import SolverError
 
 LEAST_RESOLUTION = 100  # steps that a solver must be able to tell apart in a prediction's range
 _TRACER_WEIGHT = 1e-4  # times any ordinary weight, it is a coefficient that solvers keep
+_OR_TOGETHER = " If it is summed with rows that vary more, embed them all in one call instead."
 
 
 class Output:
@@ -73,7 +74,7 @@ def check_uses(host: Host, outputs: Sequence[Output]) -> None:
         raise SolverError(
             f"The prediction moves your objective by about {variation:.1g}, and the solver "
             f"ignores gains of {least_gain:.1g}, so its solution may be far from optimal. "
-            f"Solve with {output.scale.applied_to('output')} in place of `output`."
+            f"Solve with {output.scale.applied_to('output')} in place of `output`.{_OR_TOGETHER}"
         )
     rows: dict[Hashable, list[tuple[float, int]]] = defaultdict(list)
     if any(output.is_tiny for output in outputs):
@@ -85,5 +86,5 @@ def check_uses(host: Host, outputs: Sequence[Output]) -> None:
             raise SolverError(
                 f"The prediction moves one of your constraints by about {variation:.1g}, and the "
                 f"solver may break it by {tolerance:.1g}, so it may not hold. State it with "
-                f"{output.scale.applied_to('output')} in place of `output`."
+                f"{output.scale.applied_to('output')} in place of `output`.{_OR_TOGETHER}"
             )

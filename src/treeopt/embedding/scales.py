@@ -15,6 +15,7 @@ from treeopt.core.tolerances import MIP_SPREAD, SUM_ROUNDING
 from treeopt.errors import InputError
 from treeopt.mip.affine import split_constant
 from treeopt.mip.model import MisicModel
+from treeopt.problem.structure import Problem
 
 _OUTLIER_GAP = MIP_SPREAD**0.5  # a leaf this many times the next smaller one is an outlier
 
@@ -61,14 +62,19 @@ def objective_magnitude(model: MisicModel, is_maximised: bool) -> Magnitude:
     return magnitudes[0]
 
 
-def table_magnitude(table: Program, is_linked: bool) -> Magnitude:
+def table_magnitude(table: Program, problem: Problem, is_linked: bool) -> Magnitude:
     """`objective_magnitude` for the program of a table, which is like one tree."""
     values, tree = table.objective, np.zeros(len(table.objective), int)
     [median] = _medians(values, tree)
     size = abs(table.constant) + abs(median)
     magnitude = _magnitude(table.constant, values, np.abs(values - median), tree, size)
-    # A probability is no outlier, however near to 0 the others are.
-    return _checked(magnitude, min(np.ptp(values), 1.0) if is_linked else 0.0, "the objective")
+    ordinary = 0.0  # a difference up to this is no outlier, however alike the other entries are
+    if is_linked:
+        ordinary = max(1.0, abs(table.constant + median))
+    elif magnitude.largest > _OUTLIER_GAP * magnitude.typical:
+        # A sharp step among the tiny corrections of later trees looks the same, but not by tree.
+        ordinary = objective_magnitude(MisicModel(problem), is_maximised=False).typical
+    return _checked(magnitude, min(np.ptp(values), ordinary), "the objective")
 
 
 def objective_scale(size: Magnitude) -> Scale:
