@@ -202,6 +202,9 @@ class Embedding:
         value = min(max(round(value) if number.is_integer else value, number.low), number.high)
         within = min(max(value, span.low), span.high) + 0.0
         if within != value:
+            for bound in (number.low, number.high):  # 0 is plainer than a threshold of 1e-35.
+                if bound in span and abs(bound - within) <= self.margins[name]:
+                    within = bound + 0.0
             warnings.warn(
                 f"The solver's value {value!r} of {name!r} is across a threshold from the range "
                 f"that it chose. Use {within}, as in `x`.",
