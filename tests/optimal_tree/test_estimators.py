@@ -90,18 +90,6 @@ def test_neighbouring_floats_are_told_apart(low):
     assert OptimalTreeClassifier().fit(X, [0, 1]).predict(X).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(1e-8, 0), (1, 1e8)])
-def test_optimize_reads_the_tree_in_full_precision(scale, shift):
-    X, y = IRIS[0] * scale + shift, IRIS[1]
-    model = OptimalTreeClassifier(2).fit(X, y)
-    assert (model.predict(X) != y).sum() == 6
-    for label, shares in enumerate(model.predict_proba(X).T):
-        result = treeopt.optimize(model, output=label, data=X)
-        assert result.value == pytest.approx(shares.max())
-        ends = np.array([(side.low, side.high) for side in result.ranges.values()]).T
-        assert model.predict_proba(ends)[:, label] == pytest.approx(result.value)
-
-
 @pytest.mark.parametrize("class_weight", ["balanced", {0: 0.1, 1: 0.3}, {2: 0}, {1: np.pi}])
 def test_class_weights_multiply_sample_weights(class_weight):
     rng = np.random.default_rng(0)

@@ -1,12 +1,12 @@
 """Tables as people have them: labels and missing values, in fitting, printing and optimising."""
 
-import itertools
 import pickle
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from labelled_table import HOMES, X, Y
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from sklearn.metrics import brier_score_loss
@@ -15,10 +15,6 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor, export_t
 import treeopt
 from treeopt import OptimalTreeClassifier, OptimalTreeRegressor
 
-HOMES = ["rent", "own", "größe $1$", None]
-X = pd.DataFrame(itertools.product(HOMES, [1.0, 2.0, 4.0, np.nan]), columns=["home", "income"])
-RENTS = X["home"].isin(["rent", "größe $1$"])
-Y = np.where(RENTS, np.where(X["income"] > 3, 1.5, 10), np.where(X["income"].isna(), 20, 30))
 TEXT = """\
 |--- home in {größe $1$, rent}
 |   |--- income <= 3 or missing
@@ -44,6 +40,21 @@ def test_the_tree_prints_and_plots_in_the_users_labels():
     assert classifier.export_text() == "|--- good (87.5%); 16 rows\n"
     with pytest.raises(ValueError, match="feature_names"):
         model.export_text(["home"])
+
+
+def test_a_plot_cuts_a_long_set_of_labels_short():
+    table = pd.DataFrame({"id": [f"n{index:03}" for index in range(200)]})
+    model = OptimalTreeRegressor(1).fit(table, np.arange(200) % 2)
+    texts = [text.get_text() for text in model.plot(Figure().subplots()).texts]
+    assert texts[-1].replace("\n", " ").endswith("n022 and 88 more}")
+    assert "n198}" in model.export_text()
+
+
+def test_a_rare_outcome_is_not_printed_as_impossible():
+    model = OptimalTreeClassifier(1, criterion="gini")
+    text = model.fit([[0], [0], [1]], ["good", "bad", "good"], [9997, 3, 5000]).export_text()
+    assert "good (99.97%); 2 rows" in text
+    assert "good (100.0%); 1 row" in text
 
 
 def test_printed_numbers_keep_the_digits_that_differ():
@@ -87,6 +98,30 @@ def test_predict_reads_labels_and_not_their_codes():
     zips = pd.DataFrame({"zip": ["02139", "10001"]})
     with pytest.raises(ValueError, match=r"'zip' has the label \d+, but .* '\d+'"):
         OptimalTreeRegressor().fit(zips, [0, 1]).predict(zips.astype(int))
+
+
+@pytest.mark.parametrize("labels", [["a", "b"], pd.cut([20, 60], [0, 40, 99])])
+def test_numbers_in_place_of_other_labels_are_refused(labels):
+    model = OptimalTreeRegressor(1).fit(pd.DataFrame({"x": labels}), [0, 1])
+    with pytest.raises(treeopt.InputError, match="'x' has the label 20, but"):
+        model.predict(pd.DataFrame({"x": [20, 60]}))
+    assert len(model.predict(pd.DataFrame({"x": [np.nan]}))) == 1
+
+
+@pytest.mark.parametrize("kind", [str, float])
+def test_measurements_that_came_as_text_are_not_taken_for_labels(kind):
+    y = np.arange(21) / 8
+    table = pd.DataFrame({"größe": [*map(kind, y[:-1]), "?"]})
+    with pytest.raises(treeopt.InputError, match=r"'größe' has text.*to_numeric"):
+        OptimalTreeRegressor(1).fit(table, y)
+    for given, chosen in (table.astype("category"), "from_dtype"), (table, ["größe"]):
+        assert OptimalTreeRegressor(1, categorical_features=chosen).fit(given, y).left_categories_
+
+
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_a_column_that_was_empty_may_have_text_later(dtype):
+    model = OptimalTreeRegressor(2).fit(X.assign(note=pd.Series([None] * len(X), dtype=dtype)), Y)
+    assert (model.predict(X.assign(note="text")) == Y).all()
 
 
 @pytest.mark.parametrize("weights", [[3, 1, 1], [1, 1, 1]])
@@ -140,28 +175,3 @@ def test_a_gini_tree_of_real_loans_is_no_worse_than_carts():
     brier = brier_score_loss(is_bad, model.predict_proba(table)[:, 1])
     assert brier / is_bad.var(ddof=0) == pytest.approx(model.objective_)
     assert brier <= brier_score_loss(is_bad, cart.predict_proba(encoded)[:, 1])
-
-
-@pytest.mark.parametrize(
-    "table", [X, X.astype({"home": "category"}), X.assign(none=pd.Categorical([None] * len(X)))]
-)
-def test_optimize_reads_labels_and_missing_values(table):
-    model = OptimalTreeRegressor(2).fit(table, Y)
-    for home, sense in itertools.product([*HOMES, "new"], ["min", "max"]):
-        result = treeopt.optimize(
-            model, sense, data=table, fixed={"home": home}, allow_missing=["income"]
-        )
-        best = getattr(model.predict(table.assign(home=home)), sense)()
-        assert result.value == best == model.predict(result.to_input())
-    assert treeopt.optimize(model, "min").x["home"] in ("rent", "größe $1$")
-
-
-def test_counterfactuals_change_labels_and_numbers():
-    model = OptimalTreeClassifier(2, criterion="gini").fit(X, np.where(Y == 1.5, "bad", "good"))
-    rows = X[(Y == 10) & X["income"].notna()]
-    advice = treeopt.counterfactuals(model, rows, target="bad", data=X)
-    assert (model.predict(advice) == "bad").all()
-    assert advice["income"].to_numpy() == pytest.approx(3, abs=1e-3)
-    rows = X[Y == 1.5]
-    advice = treeopt.counterfactuals(model, rows, target="good", data=X, immutable=["income"])
-    assert advice["home"].tolist() == ["own", "own"]

@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_DEPTH = 64
+_MOST_PLOTTED_LABELS = 12  # in one box
 
 _validate_data: Callable[..., Any]
 if hasattr(validation, "validate_data"):
@@ -214,23 +215,34 @@ class OptimalTree(BaseEstimator, ABC):
         given = {name for name in getattr(X, "columns", ()) if isinstance(name, str)}
         if names and given.issuperset(names):
             X = X[names]
-        X = _validate_data(self, encode(X, self.categories_), reset=False, **_NUMBERS)
+        if not given or given.issuperset(names):  # Otherwise scikit-learn lists the absent ones.
+            X = encode(X, self.categories_)
+        X = _validate_data(self, X, reset=False, **_NUMBERS)
         tree, rows = self.tree_, np.arange(len(X))
         own = np.arange(tree.node_count)
         at_leaf = tree.children_left < 0
         left, right = np.where(at_leaf, own, (tree.children_left, tree.children_right))
         feature = np.where(at_leaf, 0, tree.feature)
+        left_codes = {
+            index: np.flatnonzero(self._sends_left(index, self.categories_[feature[index]]))
+            for index in self.left_categories_
+        }
         paths = [np.zeros(len(X), np.intp)]
         for _ in range(tree.max_depth):
             node = paths[-1]
             value = X[rows, feature[node]]
             goes_left = value <= tree.threshold[node]
             goes_left |= np.isnan(value) & (tree.missing_go_to_left[node] > 0)
-            for index, labels in self.left_categories_.items():
-                here, known = node == index, self.categories_[feature[index]]
-                goes_left[here] = np.isin(value[here], [*map(known.index, labels)])
+            for index, codes in left_codes.items():
+                here = node == index
+                goes_left[here] = np.isin(value[here], codes)
             paths.append(np.where(goes_left, left[node], right[node]))
         return paths
+
+    def _sends_left(self, node: int, labels: Iterable[Hashable]) -> list[bool]:
+        """Whether a split on a category sends each of these labels left."""
+        left = set(self.left_categories_[node])
+        return [label in left for label in labels]
 
     def get_depth(self) -> int:
         """Return the most splits on the way to any leaf."""
@@ -248,9 +260,12 @@ class OptimalTree(BaseEstimator, ABC):
         return as_text(in_words(self, feature_names))
 
     def plot(self, ax: "Axes | None" = None, feature_names: Any = None) -> "Axes":
-        """Draw the tree in the words of ``export_text``, and return the axes."""
+        """Draw the tree in the words of ``export_text``, and return the axes.
+
+        A set of more than 12 labels is cut short.
+        """
         check_is_fitted(self, "tree_")
-        return plot_tree(in_words(self, feature_names), ax)
+        return plot_tree(in_words(self, feature_names, _MOST_PLOTTED_LABELS), ax)
 
     @property
     def feature_importances_(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The user's table as numbers: each label becomes its code, and whatever is missing NaN."""
 
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -8,9 +9,12 @@ from scipy import sparse
 
 from treeopt.errors import InputError
 from treeopt.model.frames import frame_or_array
-from treeopt.model.labels import listing, python_labels, respelled, sorted_labels
+from treeopt.model.labels import is_number, listing, python_labels, respelled, sorted_labels
 
 Categories = Mapping[int, tuple[Hashable, ...]]  # the labels of each categorical column, by code
+
+_FRACTION = re.compile(r"\s*[-+]?\d*\.\d*[1-9]\d*([eE][-+]?\d+)?\s*")
+_MOST_FRACTIONS = 8  # among a column's texts; more are likelier to be measurements than labels
 
 
 def read_labels(X: Any, chosen: Any) -> tuple[Any, Categories]:
@@ -23,6 +27,8 @@ def read_labels(X: Any, chosen: Any) -> tuple[Any, Categories]:
     frame = _as_frame(X)
     positions = _by_dtype(frame) if by_dtype else _positions(chosen, list(frame.columns))
     categories = {position: _labels(frame.iloc[:, position]) for position in positions}
+    for position in positions if by_dtype else ():
+        _refuse_numbers_as_text(frame.iloc[:, position], categories[position])
     return encode(frame, categories), categories
 
 
@@ -63,12 +69,26 @@ def _by_dtype(frame: Any) -> list[int]:
     return [
         position
         for position, dtype in enumerate(frame.dtypes)
-        if dtype.name == "category"
-        or (
-            dtype.kind in "OUS"
-            and any(isinstance(value, str | bytes) for value in frame.iloc[:, position])
-        )
+        if dtype.name == "category" or (dtype.kind in "OUS" and _is_text(frame.iloc[:, position]))
     ]
+
+
+def _is_text(column: Any) -> bool:
+    """An empty column counts, since other rows than these may have text in it."""
+    return any(isinstance(value, str | bytes) for value in column) or column.isna().all()
+
+
+def _refuse_numbers_as_text(column: Any, labels: tuple[Hashable, ...]) -> None:
+    """One "?" in a file turns a column of numbers into text, where each would be a label."""
+    if column.dtype.name == "category":
+        return
+    fractions = [label for label in labels if _FRACTION.fullmatch(str(label))]
+    if len(fractions) > max(_MOST_FRACTIONS, len(labels) / 4):
+        raise InputError(
+            f"Column {column.name!r} has text, but many of its values look like numbers: "
+            f'{listing(fractions, 3)}. Convert it with pd.to_numeric(..., errors="coerce"), or '
+            'with astype("category") if they are labels.'
+        )
 
 
 def _positions(chosen: Any, names: list[Hashable]) -> list[int]:
@@ -103,11 +123,23 @@ def _codes(column: Any, labels: tuple[Hashable, ...]) -> np.ndarray:
     index, present = column.factorize()
     present = python_labels(present)
     code_of = {label: code for code, label in enumerate(labels)}
-    # A file may have turned "02139" into 2139. That is no new label.
-    for given, known in respelled(set(present) - code_of.keys(), labels).items():
-        if isinstance(given, str) != isinstance(known, str):
-            raise InputError(
-                f"Column {column.name!r} has the label {given!r}, but the tree was fitted with "
-                f"{known!r}. Give the column the type that it had then."
-            )
+    if labels and (new := [label for label in present if label not in code_of]):
+        _refuse_another_type(column.name, new, labels)
     return np.array([*(code_of.get(label, np.nan) for label in present), np.nan], float)[index]
+
+
+def _refuse_another_type(name: Hashable, new: list[Hashable], labels: tuple[Hashable, ...]) -> None:
+    """2139 for "02139" is no new label, and nor is a code, or a number that was not binned."""
+    clashes = [
+        (given, known)
+        for given, known in respelled(new, labels).items()
+        if isinstance(given, str) != isinstance(known, str)
+    ]
+    if not any(map(is_number, labels)):
+        clashes += [(given, labels[0]) for given in filter(is_number, new)]
+    if clashes:
+        given, known = clashes[0]
+        raise InputError(
+            f"Column {name!r} has the label {given!r}, but the tree was fitted with labels such as "
+            f"{known!r}. Give the column the type that it had then."
+        )

@@ -8,7 +8,7 @@ from treeopt.errors import InputError
 from treeopt.plotting.trees import Worded
 
 
-def in_words(model: Any, names: Any) -> Worded:
+def in_words(model: Any, names: Any, most_labels: int | None = None) -> Worded:
     """The root of a fitted estimator's tree. `names` replace those of its features."""
     tree, count = model.tree_, model.n_features_in_
     if names is None:
@@ -21,7 +21,8 @@ def in_words(model: Any, names: Any) -> Worded:
         if tree.children_left[node] < 0:
             return Worded(_outcome(model, node))
         sides = word(tree.children_left[node]), word(tree.children_right[node])
-        return Worded(_conditions(model, node, _plain(names[tree.feature[node]])), sides)
+        name = _plain(names[tree.feature[node]])
+        return Worded(_conditions(model, node, name, most_labels), sides)
 
     return word(0)
 
@@ -36,14 +37,17 @@ def as_text(node: Worded, indent: str = "") -> str:
     )
 
 
-def _conditions(model: Any, node: int, name: str) -> list[str]:
+def _conditions(model: Any, node: int, name: str, most_labels: int | None) -> list[str]:
     """What sends a row left, and what sends it right."""
     tree = model.tree_
     threshold = tree.threshold[node]
     if threshold == np.inf:
         return [f"{name} is not missing", f"{name} is missing"]
     if node in model.left_categories_:
-        labels = "{" + ", ".join(map(_plain, model.left_categories_[node])) + "}"
+        left = model.left_categories_[node]
+        shown = [_plain(label) for label in left[:most_labels]]
+        rest = f" and {len(left) - len(shown):,} more" if len(shown) < len(left) else ""
+        labels = "{" + ", ".join(shown) + rest + "}"
         conditions = [f"{name} in {labels}", f"{name} not in {labels}"]
     else:
         conditions = [f"{name} <= {threshold:.15g}", f"{name} > {threshold:.15g}"]
@@ -57,7 +61,9 @@ def _outcome(model: Any, node: int) -> list[str]:
     value, rows = tree.value[node, 0], tree.n_node_samples[node]
     size = f"{rows:,} row" + "s" * int(rows != 1)
     if hasattr(model, "classes_"):
-        return [f"{_plain(model.classes_[value.argmax()])} ({value.max():.1%})", size]
+        # One decimal, and more where that would round a rare outcome away.
+        decimals = max(int(-np.log10((1 - value.max()) or 1)) - 1, 1)
+        return [f"{_plain(model.classes_[value.argmax()])} ({value.max():.{decimals}%})", size]
     # Four digits, and more where the leaves share their first ones.
     shared = np.abs(tree.value).max() / (np.ptp(tree.value) or np.inf)
     digits = 4 + int(np.log10(max(shared, 1)))
