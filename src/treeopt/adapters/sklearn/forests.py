@@ -60,8 +60,8 @@ def read_optimal_tree(model: Any, given: Given) -> Reading:
         if own
     }
     subsets = [
-        (np.array([node]), np.array([[x in left for x in labels[model.tree_.feature[node]]]]))
-        for node, left in model.left_categories_.items()
+        (np.array([node]), np.array([model._sends_left(node, labels[model.tree_.feature[node]])]))
+        for node in model.left_categories_
     ]
     trees = with_subsets(ensemble.trees._replace(threshold=model.tree_.threshold), subsets)
     features = tuple(Feature(own.name, labels.get(i)) for i, own in enumerate(ensemble.features))
