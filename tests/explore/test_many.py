@@ -12,7 +12,8 @@ from scipy import sparse
 from sklearn.ensemble import GradientBoostingRegressor
 
 import treeopt
-from treeopt import feature
+from treeopt import feature, total
+from treeopt.explore.allocate.table import MOST_ENTRIES
 from treeopt.problem.solver import FromScratch
 
 
@@ -220,9 +221,21 @@ def test_other_joblib_backends_give_the_same_frame(backend):
     assert frame.equals(treeopt.optimize_many(world.model, contexts, data=world.data))
 
 
-def test_worker_processes_give_the_same_frame(shop, tmp_path):
+@pytest.fixture(scope="module")
+def client():
+    """A dask cluster. Its tests stand last and together, as it is slow to start and never idle."""
     from dask.distributed import Client, LocalCluster
 
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_worker_processes_give_the_same_frame(shop, client, tmp_path):
     model, data, contexts = shop
     contexts = contexts.drop(columns=["price", "shelf"])
     limit = feature("shelf") >= 12 * feature("size")
@@ -253,17 +266,28 @@ def test_worker_processes_give_the_same_frame(shop, tmp_path):
 
     alone = solve(threads=1)
     pd.testing.assert_frame_equal(solve(n_jobs=2), alone)
-    with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-        ) as cluster,
-        Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
-    ):
+    with joblib.parallel_config(backend="dask"):
         pd.testing.assert_frame_equal(solve(), alone)
-        cluster_processes = set(client.run(os.getpid).values())
+    cluster_processes = set(client.run(os.getpid).values())
 
     arrivals = [int(pid) for pid in (tmp_path / "arrivals").read_text().split()]
     assert len(arrivals) == len(set(arrivals))
     assert os.getpid() not in arrivals
     assert cluster_processes & set(arrivals)
+
+
+@pytest.mark.parametrize("most_entries", [MOST_ENTRIES, 0], ids=["table", "solves"])
+def test_a_cluster_gives_the_same_plan(shop, client, most_entries, monkeypatch):
+    model, data, _ = shop
+    contexts, budget = data.drop(columns="price")[:8], total(feature("price")) >= 30
+
+    def tasks_done():
+        return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+    alone, before = treeopt.allocate(model, contexts, data=data, constraints=budget), tasks_done()
+    monkeypatch.setattr("treeopt.explore.allocate.table.MOST_ENTRIES", most_entries)
+    with joblib.parallel_config(backend="dask"):
+        plan = treeopt.allocate(model, contexts, data=data, constraints=budget)
+    assert tasks_done() > before
+    assert plan.status == alone.status == "optimal"
+    assert plan.value == pytest.approx(alone.value, rel=1e-7)
