@@ -121,28 +121,10 @@ def best_amounts(
     Functions take (tv, web, prediction), and are linear in the first two. A row's amounts add up
     to at most `cap`, and each of `limits` is a function with the two ends of its total.
     """
-    model, data = campaign()
-    trees, cells = [tree.tree_ for tree in model.estimators_[:, 0]], []
-    for column, name in enumerate(data.columns[:2]):
-        cuts = np.concatenate([tree.threshold[tree.feature == column] for tree in trees])
-        cells.append(
-            None if name in contexts else list(itertools.pairwise(np.unique([0, 10, *cuts])))
-        )
-    boxes = [
-        (
-            *(own or [(row[name],) * 2] for own, name in zip(cells, data, strict=False)),
-            [row["size"]],
-        )
-        for _, row in contexts.iterrows()
-    ]
-    row, boxes = zip(
-        *((r, b) for r, own in enumerate(boxes) for b in itertools.product(*own)), strict=True
-    )
-    middles = pd.DataFrame(
-        [(np.mean(a), np.mean(b), size) for a, b, size in boxes], columns=data.columns
-    )
-    corners = np.array([corner for a, b, _ in boxes for corner in itertools.product(a, b)])
-    inputs, count = (*corners.T, model.predict(middles).repeat(4)), len(boxes)
+    own = [boxes_of(row) for _, row in contexts.iterrows()]
+    row, boxes, sales = zip(*((r, *box) for r, some in enumerate(own) for box in some), strict=True)
+    corners = np.array([corner for box in boxes for corner in itertools.product(*box)])
+    inputs, count = (*corners.T, np.repeat(sales, 4)), len(boxes)
     of_box = sparse.kron(sparse.eye(count), np.ones((1, 4))).tocsr()
     of_row = (np.array(row) == np.arange(len(contexts))[:, None]).astype(float)
     rows = [
@@ -158,3 +140,18 @@ def best_amounts(
     ]
     cost, is_whole = np.append(-gain(*inputs), np.zeros(count)), np.arange(5 * count) >= 4 * count
     return -milp(cost, integrality=is_whole, constraints=rows, options={"mip_rel_gap": 1e-9}).fun
+
+
+def boxes_of(row: pd.Series) -> list[tuple[tuple, float]]:
+    """The ends of tv and of web in each box, and its prediction. Idle thresholds are left out."""
+    model, data = campaign()
+    trees, ends = [tree.tree_ for tree in model.estimators_[:, 0]], []
+    for column, name in enumerate(data.columns[:2]):
+        cuts = np.concatenate([tree.threshold[tree.feature == column] for tree in trees])
+        ends.append(np.array([row[name]] * 2) if name in row else np.unique([0, 10, *cuts]))
+    middles = itertools.product(*((own[1:] + own[:-1]) / 2 for own in ends), [row["size"]])
+    sales = model.predict(pd.DataFrame(middles, columns=data.columns)).reshape(len(ends[0]) - 1, -1)
+    for axis in (0, 1):
+        is_new = np.append(True, np.diff(sales, axis=axis).any(axis=1 - axis))
+        sales, ends[axis] = sales.compress(is_new, axis), ends[axis][np.append(is_new, True)]
+    return list(zip(itertools.product(*map(itertools.pairwise, ends)), sales.ravel(), strict=True))

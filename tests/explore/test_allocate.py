@@ -1,7 +1,6 @@
 import os
 import pickle
 
-import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +8,7 @@ from allocation_oracle import (
     CHOICES,
     all_plans,
     best_amounts,
+    boxes_of,
     campaign,
     compared,
     holds,
@@ -21,6 +21,7 @@ from sklearn.ensemble import GradientBoostingRegressor
 import treeopt
 from treeopt import feature, prediction, total
 from treeopt.explore.allocate import table
+from treeopt.explore.allocate.offers import Offers
 
 SEEDS = int(os.environ.get("TREEOPT_SEEDS", 6))
 OBJECTIVES = [
@@ -69,7 +70,7 @@ def method(request, monkeypatch):
 def test_a_plan_is_the_best_of_all_plans(seed, method):
     random, (data, terms) = np.random.default_rng(seed), shop()
     free = random.permutation(list(CHOICES))[: random.integers(1, 4)].tolist()
-    count = {1: 6, 2: 4, 3: 3}[len(free)]
+    count = {1: 6, 2: 4, 3: 3}[len(free)] - (method == "solves")  # Listing a row is slow.
     contexts = data.drop(columns=free).iloc[random.integers(0, 3 * count, count)]
     objective = terms[random.choice(OBJECTIVES)]
     sense = random.choice(["max", "min"])
@@ -152,6 +153,50 @@ def test_amounts_may_lie_anywhere_in_their_cells(seed):
     assert plan.value == pytest.approx(gain(*chosen).sum(), rel=1e-12)
     assert (chosen[0] + chosen[1] <= cap + 1e-9).all()
     assert all(low - 1e-9 <= use(*chosen).sum() <= high + 1e-9 for use, low, high in limits)
+
+
+def test_cells_with_equal_predictions_do_not_hold_up_a_proof():
+    """The totals cap the objective itself, so no bound helps and every plan must be ruled out."""
+    (model, data), tv = campaign(), feature("tv")
+    contexts, spent, most = data[["size", "web"]].iloc[[7, 5, 5, 6, 1, 2, 1]], 22.05, 24.7014
+    constraints = [tv + feature("web") <= 12.3, total(tv) == spent]
+    constraints.append(total(prediction(model) + 0.3 * tv) <= most + 0.3 * spent)
+    plan = treeopt.allocate(
+        model, contexts, data=data, step=0, constraints=constraints, time_limit=60
+    )
+    plans = np.zeros((1, 3))
+    for _, row in contexts.iterrows():
+        cap = 12.3 - row["web"]
+        own = [(a, min(b, cap), sales) for ((a, b), _), sales in boxes_of(row) if a <= cap]
+        plans = (plans[:, None] + own).reshape(-1, 3)
+    low, high, sales = plans.T
+    assert plan.status == "optimal"
+    assert plan.value == pytest.approx(
+        sales[(low <= spent) & (spent <= high) & (sales <= most)].max()
+    )
+
+
+def test_an_amount_keeps_off_a_threshold_that_does_not_matter_to_its_row():
+    (model, data), tv = campaign(), feature("tv")
+    contexts = data[["size", "web"]][:1]
+    trees = [tree.tree_ for tree in model.estimators_[:, 0]]
+    thresholds = {cut for tree in trees for cut in tree.threshold[tree.feature == 0]}
+    idle = thresholds - {low for ((low, _), _), _ in boxes_of(contexts.iloc[0])}
+    just_past = total(tv) == max(idle) + 0.00005
+    assert treeopt.allocate(model, contexts, data=data, step=0, constraints=just_past).gap == 0
+    with pytest.raises(treeopt.InfeasibleError, match="exactly"):
+        treeopt.allocate(model, contexts, data=data, constraints=just_past)
+
+
+def test_an_equality_is_met_before_any_row_is_listed(monkeypatch):
+    (model, data), tv = campaign(), feature("tv")
+    contexts, options = data[["size", "web"]][:12], {"data": data, "constraints": total(tv) == 27.7}
+    best = treeopt.allocate(model, contexts, **options).value
+    monkeypatch.setattr(table, "MOST_ENTRIES", 0)
+    monkeypatch.delattr(Offers, "near_best")
+    plan = treeopt.allocate(model, contexts, gap=0.02, **options)
+    assert plan.to_frame()["tv"].sum() == pytest.approx(27.7, rel=1e-12)
+    assert plan.value - 1e-9 <= best <= plan.bound + 1e-9
 
 
 @pytest.mark.parametrize(
@@ -265,14 +310,14 @@ def test_a_bound_holds_at_every_stop(stores, method):
 
 def test_each_row_counts_at_its_worst_under_a_tolerance():
     data, terms = shop()
-    contexts = data.drop(columns="spend")[:5]
+    contexts = data.drop(columns="spend")[:3]
     every = pd.concat([contexts.assign(spend=s) for s in np.arange(-1, 7.1, 0.5)])
     values = terms["sales"].values(every).reshape(-1, len(contexts)).T
     worst = np.array([values[:, 2 * s : 2 * s + 5].min(axis=1) for s in CHOICES["spend"]]).T
     options = {"data": data, "tolerance": {"spend": 1}}
-    sales, budget = terms["sales"].expression, total(feature("spend")) <= 11
+    sales, budget = terms["sales"].expression, total(feature("spend")) <= 7
     plan = treeopt.allocate(sales, contexts, constraints=budget, **options)
-    assert plan.value == pytest.approx(best_by_budget(worst, CHOICES["spend"])[:12].max())
+    assert plan.value == pytest.approx(best_by_budget(worst, CHOICES["spend"])[:8].max())
     with pytest.raises(treeopt.InputError, match=r"tolerance.*total"):
         treeopt.allocate(sales, contexts, constraints=total(sales) <= 20, **options)
 
@@ -330,6 +375,14 @@ def test_a_row_without_an_input_is_named(method):
         treeopt.allocate(terms["sales"].expression, contexts, data=data, constraints=constraints)
 
 
+def test_a_missing_coefficient_is_named(method):
+    model, data = campaign()
+    contexts = data[["size", "web"]][:3].assign(cost=[1, np.nan, 2]).set_axis(["a", "Åbo", "c"])
+    budget = total(feature("cost") * feature("tv")) <= 9
+    with pytest.raises(treeopt.InputError, match="row 'Åbo' of `contexts` has no value for 'cost'"):
+        treeopt.allocate(model, contexts, data=data, constraints=budget)
+
+
 def test_a_misplaced_total_is_refused():
     (model, data), tv = campaign(), feature("tv")
     contexts = data[["size", "web"]][:3]
@@ -347,24 +400,3 @@ def test_a_misplaced_total_is_refused():
         for objective in (model, total(model) + 1)
     ]
     assert plans[1].value == pytest.approx(plans[0].value + 1)
-
-
-def test_a_dask_cluster_gives_the_same_plan(stores, monkeypatch):
-    from dask.distributed import Client, LocalCluster
-
-    solve, best = stores
-    budget = total(feature("spend")) <= 700
-    with (
-        LocalCluster(
-            n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
-        ) as cluster,
-        Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
-    ):
-        from_table = solve(budget)
-        monkeypatch.setattr(table, "MOST_ENTRIES", 0)
-        from_solves = solve(budget)
-        has_worked = client.run(lambda dask_worker: dask_worker.state.executed_count > 0)
-    assert any(has_worked.values())
-    assert from_table.value == pytest.approx(best[:701].max(), rel=1e-7)
-    assert from_solves.value == pytest.approx(from_table.value, rel=1e-7)

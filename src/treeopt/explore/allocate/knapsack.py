@@ -9,7 +9,7 @@ import numpy as np
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SOLVER_FEASIBILITY
 from treeopt.explore.allocate.picking import Picked
-from treeopt.explore.allocate.pieces import Pieces, best_of_rows
+from treeopt.explore.allocate.pieces import Pieces, best_of_rows, column_sums
 
 _MOST_ROWS = 20_000  # that have a choice
 _MOST_STATES = 20_000_000  # over all rows
@@ -34,13 +34,14 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
     order = order[least[1:, order].min(axis=0).argsort(kind="stable")]
     later = np.minimum.accumulate(least[:, order[::-1]], axis=1)[:, ::-1]
 
-    origin, slack = np.ascontiguousarray(pieces.value[chosen, :2].T).sum(axis=1)[:, None]
-    gain, slack = np.zeros(1), slack + constant
+    origin, slack = column_sums(pieces.value[chosen, :2])
+    gain, slack = np.zeros(1), np.array([slack + constant])
     spare = SOLVER_FEASIBILITY / 2 * np.abs(pieces.value[chosen, 1]).sum()
-    best, found, room = run.cutoff - origin[0], None, price * (slack[0] + spare)
+    best, found, room = run.cutoff - origin, None, price * (slack[0] + spare)
     if slack[0] >= -spare and best < 0:
         best, found = 0.0, (0, 0)
-    steps: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # options, and each state's origin
+    # For each row seen: its options, and for each state, the option taken and the state before.
+    steps: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
     work, status = 0, Status.OPTIMAL
     for row, (least_loss, spending, freeing) in zip(order, later.T, strict=True):
         options = starts[row] + np.flatnonzero(loss[starts[row] : ends[row]] <= room - best)
@@ -51,24 +52,20 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
         alive = np.flatnonzero(gain + top > best)
         if not len(alive):
             break
-        if (work := work + len(alive) * len(options)) > _MOST_STATES or run.clock.expired:
-            status = Status.TIME_LIMIT if run.clock.expired else Status.NODE_LIMIT
+        if run.clock.expired:
+            status = Status.TIME_LIMIT
             break
+        if (work := work + len(alive) * len(options)) > _MOST_STATES:
+            return None
         gain = (change[options, :1] + gain[alive]).ravel()
         slack = (change[options, 1:] + slack[alive]).ravel()
         kept = _unbeaten(gain, slack)
         gain, slack = gain[kept], slack[kept]
-        steps.append(
-            (
-                options,
-                *(own.astype(np.int32) for own in (kept // len(alive), alive[kept % len(alive)])),
-            )
-        )
+        option, place = np.divmod(kept, len(alive))
+        steps.append((options, option.astype(np.int32), alive[place].astype(np.int32)))
         if (last := int((slack >= -spare).sum()) - 1) >= 0 and gain[last] > best:
             best, found = gain[last], (len(steps), last)
-    if status == Status.NODE_LIMIT:
-        return None
-    bound = origin[0] + (best if status == Status.OPTIMAL else max(room, best))
+    bound = origin + (best if status == Status.OPTIMAL else max(room, best))
     if found is None:
         return Picked(Status.INFEASIBLE if status == Status.OPTIMAL else status, bound)
     count, state = found

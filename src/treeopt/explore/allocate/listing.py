@@ -22,6 +22,7 @@ from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.many.worker import Chunk
 from treeopt.problem.solver import Solver
+from treeopt.problem.structure import Points
 from treeopt.solve.answers import Answer
 from treeopt.solve.prepared import Held, PreparedTask
 
@@ -105,12 +106,11 @@ class Lister:
         assert answer.point is not None
         assert answer.box is not None
         rows, (cell, x) = self._rows, answer.point
-        cells, feature = rows.problem.cells, rows.layout.cell_feature
+        feature = rows.layout.cell_feature
         is_own = np.arange(len(feature)) == cell[feature]
         is_exact = np.isin(feature, rows.named) | (rows.task.adversaries is not None)
-        low, high = (end[None, cell[rows.moving]] for end in (cells.low, cells.high))
         inside, row = np.where(is_exact, is_own, answer.box.inside), np.zeros(1, np.int32)
-        piece, point = rows.pieces(row, x[None], low, high), rows.points(row, x[None])
+        piece, point = rows.in_cells(row, Points(cell[None], x[None])), rows.points(row, x[None])
         count = len(rows.criteria)
         if (piece.tops()[:, :count] <= point.value + SUM_ROUNDING * abs(point.value)).all():
             return point.with_formulas(len(rows.formulas)), inside

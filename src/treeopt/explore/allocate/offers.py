@@ -74,6 +74,18 @@ class Offers:
         self._add(best)
         return best, float((table.bound - table.value).sum())
 
+    def widened(self) -> Pieces:
+        """The rows' answers so far, and the boxes around them that are finite."""
+        rows, parts = self._rows, [self.known.with_formulas(len(self._rows.formulas))]
+        for batch in Batches(len(rows.problem.allowed)).of(len(self.known.row)):
+            if self._series.is_stopped:
+                raise Stopped
+            row, varying = self.known.row[batch], self.known.x[batch]
+            x = rows.inputs(self._contexts.encoded(row), varying)
+            boxes = rows.in_cells(row, rows.located(x))
+            parts.append(boxes.at(np.isfinite(np.hstack((boxes.span, boxes.value))).all(axis=1)))
+        return Pieces.joined(parts)
+
     def near_best(
         self, weights: np.ndarray, reach: float, most_solves: int
     ) -> tuple[Pieces, float]:
@@ -152,7 +164,16 @@ class Offers:
     def _refuse_rows(self, is_infeasible: np.ndarray) -> None:
         if not is_infeasible.any():
             return
-        labels = self._index[is_infeasible].tolist()
+        rows, labels = self._rows, self._index[is_infeasible].tolist()
+        criteria = rows.formulas[: len(rows.criteria)]
+        numbers = [part for own in criteria for part in own.flat_parts() if isinstance(part, int)]
+        is_missing = np.isnan(self._contexts.encoded(self._every[is_infeasible]))
+        for row, column in np.argwhere(is_missing & np.isin(rows.held, numbers))[:1]:
+            raise InputError(
+                f"The row {labels[row]!r} of `contexts` has no value for "
+                f"{rows.layout.name_of(rows.held[column])!r}, which the objective or a total "
+                "needs. Fill it in, or drop the row."
+            )
         subject = f"row {labels[0]!r}" if len(labels) == 1 else f"rows {listing(labels)}"
         raise InfeasibleError(
             f"No input meets the bounds and constraints in the {subject} of `contexts`, whatever "

@@ -12,7 +12,7 @@ from treeopt.backends.program import LinearRows, Program, stack
 from treeopt.compiler.kinds import Kinds
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SOLVER_FEASIBILITY
-from treeopt.explore.allocate.pieces import Pieces, best_of_rows
+from treeopt.explore.allocate.pieces import Pieces, best_of_rows, column_sums
 
 _LARGEST_GAIN = 1e3  # of one column, in the solver's units
 # These programs are small and their bounds are close, so plain branching is several times quicker.
@@ -47,11 +47,7 @@ class Picker:
     ) -> None:
         criteria = pieces.value[:, : len(weights)]
         base = criteria[best_of_rows(pieces, criteria @ weights, pieces.starts)]
-        self._kinds, self._moving, self._base = (
-            kinds,
-            moving,
-            np.ascontiguousarray(base.T).sum(axis=1),
-        )
+        self._kinds, self._moving, self._base = kinds, moving, column_sums(base)
         value = pieces.value.copy()
         value[:, : base.shape[1]] -= base[pieces.row]
         # A box is crossed in whole steps or, without a step, in any share of one.

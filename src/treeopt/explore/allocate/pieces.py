@@ -123,3 +123,8 @@ def best_of_rows(pieces: Pieces, values: np.ndarray, starts: np.ndarray) -> np.n
     """For each row, the first of its pieces that has the greatest of `values`."""
     best = np.flatnonzero(values == np.maximum.reduceat(values, starts)[pieces.row])
     return best[best.searchsorted(starts)]
+
+
+def column_sums(values: np.ndarray) -> np.ndarray:
+    """Sums over many rows. NumPy adds pairwise, which rounds less, only along contiguous memory."""
+    return np.ascontiguousarray(values.T).sum(axis=1)

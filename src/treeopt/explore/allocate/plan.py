@@ -54,9 +54,10 @@ class Plan:
         if self.status != Status.OPTIMAL:
             reason = self.status.replace("_", " ")
             state = f"{reason}: bound {self.bound:.6g}, gap {100 * self.gap:.2g}%"
-        title = f"{self.sense.capitalize()}imum {self.value:.6g} over {len(self._frame):,} rows"
-        totals = f"\n{self.totals.to_string(float_format='{:.6g}'.format)}" * len(self.totals[:1])
-        return f"{title} ({state}){totals}"
+        rows = "1 row" if len(self._frame) == 1 else f"{len(self._frame):,} rows"
+        title = f"{self.sense.capitalize()}imum {self.value:.6g} over {rows}"
+        totals = self.totals.to_string(float_format="{:.6g}".format) if len(self.totals) else ""
+        return f"{title} ({state})\n{totals}".rstrip()
 
 
 def totals_frame(

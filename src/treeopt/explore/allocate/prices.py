@@ -13,7 +13,7 @@ from scipy.optimize import linprog
 from treeopt.core.clock import Clock
 from treeopt.core.tolerances import TIE
 from treeopt.errors import SolverError
-from treeopt.explore.allocate.pieces import Pieces, Ranking
+from treeopt.explore.allocate.pieces import Pieces, Ranking, column_sums
 
 _MOST_CUTS = 300
 _PRECISION = 1e-9  # of the LP, as a share of how much the plans differ
@@ -43,7 +43,7 @@ class Pricer:
 
     def note(self, plan: Pieces) -> np.ndarray:
         """Remember a plan of one corner for each row, and return its standing."""
-        standing = np.ascontiguousarray(plan.value.T).sum(axis=1) + self._constants
+        standing = column_sums(plan.value) + self._constants
         self._standings.append(standing)
         if standing[0] > self._feasible_gain and (standing[1:] >= 0).all():
             self.feasible, self._feasible_gain = plan, standing[0]

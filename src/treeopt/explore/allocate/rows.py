@@ -135,6 +135,11 @@ class RowProblem:
         pieces = self.pieces(row, x, x[:, self.moving], x[:, self.moving])
         return pieces.with_formulas(len(self.criteria))
 
+    def in_cells(self, row: np.ndarray, points: Points) -> Pieces:
+        """Whole inputs as boxes, in which each moving feature ranges over its cell."""
+        cells, cell = self.problem.cells, points.cell[:, self.moving]
+        return self.pieces(row, points.x, cells.low[cell], cells.high[cell])
+
     def pieces(
         self,
         row: np.ndarray,

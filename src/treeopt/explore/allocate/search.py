@@ -24,6 +24,7 @@ from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.incumbent import Incumbent
 from treeopt.explore.allocate.knapsack import pick_points
 from treeopt.explore.allocate.menu import Menu
+from treeopt.explore.allocate.merging import is_within, merged
 from treeopt.explore.allocate.offers import Offers, Stopped
 from treeopt.explore.allocate.picking import Picked, Picker
 from treeopt.explore.allocate.pieces import Pieces
@@ -35,10 +36,10 @@ from treeopt.explore.series import Series
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
 _TRIAL_NODES = 1000  # for a pick that cannot end in a proof
-_TRIAL_SIZE = 512  # likewise
+_TRIAL_SIZE = 512  # the most pieces to pick from while more remain to be listed
 _PRICE_PRECISION = 1e-5  # as a share of how much one row's gain varies
-_MOST_PASSES = 200
-_REPAIRS = 4
+_MOST_PASSES = 200  # over all rows, in pricing
+_REPAIRS = 4  # further picks, after one whose plan narrowly breaks a limit
 
 
 class PlanSearch:
@@ -141,7 +142,9 @@ class PlanSearch:
         if self.status or self._series.is_stopped:
             return
         rows, reach = self._rows, math.inf if offers.is_table else 0.0
-        menu = Menu(rows, offers.known, self.weights, self._best, reach)
+        # Answers lie at the ends of cells, and seldom add up to a total that is held on both sides.
+        pieces = offers.known if offers.is_table or len(self._sides) < 2 else offers.widened()
+        menu = Menu(rows, pieces, self.weights, self._best, reach)
         if offers.is_table and offers.known.error.any():
             self._priced_bound -= menu.sharpen(_FIRST_SIZE, self._contexts, self._goal.clock)
             self.bound = min(self.bound, self._priced_bound)
@@ -216,8 +219,16 @@ class PlanSearch:
         run.cutoff = self.incumbent.gain + self._tie / 2
         are_points = not (pieces.span.any() or (pieces.value[:, 2:] < 0).any())
         if len(self._sides) == 1 and are_points:
-            picked = pick_points(pieces, constants[1], self.weights[1], run)
-            if picked is not None:
-                return picked
-        picker = Picker(pieces, self.weights, self._rows.layout.kinds, self._rows.moving)
-        return picker.solve(constants, run, node_limit, is_cautious)
+            points = pick_points(pieces, constants[1], self.weights[1], run)
+            if points is not None:
+                return points
+        kinds, moving = self._rows.layout.kinds, self._rows.moving
+        # Merged boxes give a valid bound, but on rare occasions an input in a gap between cells.
+        for boxes in (merged(pieces, kinds.steps.size[moving]).at_best(self.weights), pieces):
+            picker = Picker(boxes, self.weights, kinds, moving)
+            picked = picker.solve(constants, run, node_limit, is_cautious)
+            if picked.x is None or len(boxes.row) == len(pieces.row) or is_within(pieces, picked.x):
+                break
+            if picked.status == Status.INTERRUPTED:
+                raise KeyboardInterrupt
+        return picked
