@@ -4,6 +4,7 @@ nav:
   - Installing: index.md
   - Guide: guide.md
   - Constraints: constraints.md
+  - Profits, choices and engineered features: expressions.md
   - Tolerances and windows: tolerances.md
   - Exploring: exploring.md
   - One budget over many rows: allocate.md
@@ -15,6 +16,7 @@ nav:
   - Optimal trees: optimal-trees.md
   - Performance: performance.md
   - Timings of Mišić's model: benchmarks/formulation.md
+  - Timings of products and derived features: benchmarks/nonlinear.md
   - Timings of allocate: benchmarks/allocate.md
   - Timings of embed: benchmarks/embedding.md
   - Optimal trees' accuracy and time: benchmarks/optimal-trees.md

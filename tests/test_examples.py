@@ -13,6 +13,8 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     [
         ("concrete", "proved optimal"),
         ("counterfactual", "More Income never lowers it. That is proved."),
+        ("cross_prices", "floor"),
+        ("next_experiments", "Run 3 (optimal)"),
         ("mix_design", "Of its batches, 0.000% are too weak"),
         ("pricing", "proved optimal"),
         ("shared_budget", "proved optimal"),

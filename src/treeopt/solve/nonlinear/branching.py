@@ -199,7 +199,7 @@ class Brancher:
             upper[0, feature] = edge + 1 if is_whole else math.nextafter(edge, math.inf)
             ordered = (lower, upper) if x <= edge else (upper, lower)
             return [part._replace(inputs=inputs) for inputs in ordered]
-        cells = own.start + cells[np.argsort((least + most)[cells], kind="stable")]
+        cells = own.start + cells[np.argsort(least[cells] + most[cells], kind="stable")]
         rank = int(np.argmax(cells == self._point.cell[feature]))
         count = min(max(round(len(cells) / 4 + (rank + 0.5) / 2), 1), len(cells) - 1)
         parts = []
