@@ -5,6 +5,7 @@
 """
 
 import itertools
+import tempfile
 import time
 
 import datasets
@@ -68,7 +69,7 @@ def by_treeopt(problem, table, models, limit: float) -> tuple[bool, float]:
 
 
 def by_scip(problem, table, models, limit: float, is_cpu: bool) -> tuple[bool, float]:
-    """Mišić's formulation with a variable for each input, under SCIP's own nonlinear constraints."""
+    """Mišić's formulation with a variable for each input, and SCIP's nonlinear constraints."""
     scip = pyscipopt.Model()
     scip.hideOutput()
     x = {name: scip.addVar(lb=table[name].min(), ub=table[name].max()) for name in table}
@@ -120,7 +121,11 @@ def by_scip(problem, table, models, limit: float, is_cpu: bool) -> tuple[bool, f
     scip.setParams(
         {"limits/time": limit, "limits/gap": 1e-6, "timing/clocktype": 1 if is_cpu else 2}
     )
-    scip.optimize()
+    with tempfile.NamedTemporaryFile("w") as settings:
+        # The ordering that Ipopt takes by default crashes in PySCIPOpt's wheel.
+        print("mumps_pivot_order 2", file=settings, flush=True)
+        scip.setParam("nlpi/ipopt/optfile", settings.name)
+        scip.optimize()
     is_proved = scip.getStatus() in ("optimal", "gaplimit")
     return is_proved, scip.getObjVal() if scip.getNSols() else -np.inf
 

@@ -19,8 +19,8 @@ from treeopt.model.labels import listing
 
 MOST_COLUMNS = 150  # among which sums and products are sought
 
-_WORK = 1 << 21  # sampled rows times columns squared
-_MOST_ROWS = 2048
+_WORK = 1 << 19  # sampled rows times columns squared
+_FEW_ROWS, _MOST_ROWS = 48, 2048
 _WEIGHTS = np.random.default_rng(0).uniform(1, 2, _MOST_ROWS)
 _DEPENDENT = 1e-9  # the share of a column's variance that earlier columns may leave unexplained
 _SURPRISE = 20.0  # A relation must be exp(20) times less likely than the search is large.
@@ -136,7 +136,7 @@ class _Found:
     def add_sum(self, columns: list[int], coefficients: np.ndarray) -> None:
         values = self._values(columns)
         known = values[np.isfinite(values).all(axis=1)]
-        if np.isin(known, (0, 1)).all():
+        if self._is_flag[columns].all() and np.isin(known, (0, 1)).all():
             is_one = (values.sum(axis=1) == 1).all()
             if is_one and self._is_beyond_chance(columns):
                 self._add_dummies(columns, True)
@@ -152,7 +152,7 @@ class _Found:
         for place in sorted(range(len(columns)), key=lambda k: (is_total[k], k), reverse=True):
             sign, others = coefficients[place], np.delete(np.arange(len(columns)), place)
             others = others[np.argsort(sign * coefficients[others], kind="stable")]
-            terms = (-sign * coefficients[k] * self._feature(columns[k]) for k in others)
+            terms = (float(-sign * coefficients[k]) * self._feature(columns[k]) for k in others)
             computed = sign * (total - values[:, others] @ coefficients[others])
             is_known = np.isfinite(computed) == np.isfinite(values[:, place])
             if is_known.all() and self._add(
@@ -198,12 +198,13 @@ class _Found:
 
     def _is_beyond_chance(self, columns: list[int]) -> bool:
         ways = min(len(columns) * math.log(2 * self._space.width), self._space.width * math.log(3))
-        return _surprise(self._distinct_rows(columns)) >= ways + _SURPRISE
+        samples = (self._distinct_rows(columns, count) for count in (_FEW_ROWS, _MOST_ROWS))
+        return any(_surprise(sample) >= ways + _SURPRISE for sample in samples)
 
-    def _distinct_rows(self, columns: list[int]) -> np.ndarray:
+    def _distinct_rows(self, columns: list[int], count: int) -> np.ndarray:
         """Some columns of a sample. A copy of a row is no more evidence, unless all are flags."""
         assert self._space.table is not None
-        rows = slice(None, None, max(self._space.table.n_rows // _MOST_ROWS, 1))
+        rows = slice(None, None, max(self._space.table.n_rows // count, 1))
         if self._is_flag.all():
             return self._values(columns, rows)
         others = np.linspace(0, self._space.width - 1, min(self._space.width, 32)).astype(np.intp)

@@ -112,7 +112,7 @@ class NonlinearSearch:
         relaxation = Relaxation(graph, ranges, part.limited, part.cuts, part.near)
         is_strict, before = node.is_strict or relaxation.is_exact, self._target
         found = self._solve_linear(relaxation.problem, is_strict)
-        bound = min(found.bound, -node.priority)
+        bound = min(found.bound, -node.priority, ranges.high[0])
         self._next = node._replace(priority=-bound)
         if found.point is None:
             self._next = None if found.status == Status.INFEASIBLE else self._next
