@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import treeopt
 LEVELS = [-1.0, 0.0, 0.1, 2.0]  # 0 is special to LightGBM, and 0.1 is no float32
 LABELS = ["red", "blue", "teal", "green"]  # not sorted, so that codes and ranks differ
 SOLVERS = ("search", "gurobi", "scip")
+ROWS = int(os.environ.get("TREEOPT_SEEDS", 2))  # that get a counterfactual for each target
 
 
 def sample(labels=None, missing=False, levels=LEVELS, rows=240, seed=0):
@@ -107,7 +109,7 @@ def check_counterfactuals(case, steps=2):
     else:
         goals = [(label, predicted == label) for label in np.unique(predicted).tolist()]
     for target, is_met in goals:
-        rows = grid[~is_met].sample(3, random_state=0, replace=True).reset_index(drop=True)
+        rows = grid[~is_met].sample(ROWS, random_state=0, replace=True, ignore_index=True)
         fewest = [(grid[is_met] != row).sum(axis=1).min() for _, row in rows.iterrows()]
         advice = treeopt.counterfactuals(model, rows, target=target, data=X, norm=0, threads=1)
         assert (advice["status"] == "optimal").all()

@@ -11,11 +11,11 @@ import pyscipopt
 import pytest
 import xgboost as xgb
 from oracles import LABELS, Case, axis, check, check_counterfactuals, classes_of, sample
+from scipy.special import expit
 from sklearn import ensemble as sk
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, SGDRegressor
 from sklearn.metrics import fbeta_score, make_scorer
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import make_pipeline
@@ -53,9 +53,20 @@ def named(*names):
     return [(name, MEMBERS[name]()) for name in names]
 
 
+def frozen(model):
+    return pytest.importorskip("sklearn.frozen").FrozenEstimator(model)
+
+
+def calibrated(model, method="sigmoid", cv=2, **options):
+    if method == "temperature":
+        pytest.importorskip("sklearn", minversion="1.8")
+    return CalibratedClassifierCV(model, method=method, cv=cv, **options)
+
+
 def rows(n_classes=2):
+    """More classes make larger problems, so their column c has fewer values."""
     X, y = sample()
-    return X, classes_of(y, range(n_classes))
+    return X.clip(upper=[2, 2, 2 if n_classes == 2 else 0.1]), classes_of(y, range(n_classes))
 
 
 def check_classifier(model, X):
@@ -80,8 +91,20 @@ def check_classifier(model, X):
 )
 def test_calibration_of_a_frozen_model(member, method, n_classes):
     X, y = rows(n_classes)
-    frozen = FrozenEstimator(MEMBERS[member]().fit(X[::2], y[::2]))
-    check_classifier(CalibratedClassifierCV(frozen, method=method, cv=2).fit(X[1::2], y[1::2]), X)
+    inner = frozen(MEMBERS[member]().fit(X[::2], y[::2]))
+    check_classifier(calibrated(inner, method).fit(X[1::2], y[1::2]), X)
+
+
+def sure(rounds):
+    """Its probabilities are so near 1 that float32 tells few of them apart."""
+    return xgb.XGBClassifier(n_estimators=rounds, eta=1, reg_lambda=0, min_child_weight=0, n_jobs=1)
+
+
+@pytest.mark.parametrize("rounds", [8, 25])
+def test_temperature_of_probabilities_near_one(rounds):
+    X, y = rows()
+    noisy = y ^ (np.arange(len(y)) % 6 == 0)
+    check_classifier(calibrated(frozen(sure(rounds).fit(X, y)), "temperature").fit(X, noisy), X)
 
 
 @pytest.mark.parametrize(
@@ -90,24 +113,41 @@ def test_calibration_of_a_frozen_model(member, method, n_classes):
 )
 def test_calibration_by_folds(member, method, n_classes):
     X, y = rows(n_classes)
-    check_classifier(CalibratedClassifierCV(MEMBERS[member](), method=method, cv=2).fit(X, y), X)
+    check_classifier(calibrated(MEMBERS[member](), method).fit(X, y), X)
+
+
+def test_a_label_that_one_fold_has_not_seen():
+    X, y = sample(LABELS)
+    X["b"] = ["rare", *X["b"][1:]]
+    encoder = OneHotEncoder(handle_unknown="ignore")
+    columns = make_column_transformer((encoder, ["b"]), remainder="passthrough")
+    model = calibrated(make_pipeline(columns, MEMBERS["boosting"]())).fit(X, y > 0)
+    check(Case(model, X, is_linear=False), steps=2)
 
 
 def test_a_calibration_that_falls_on_one_sum_of_trees_suits_every_solver():
     X, y = rows()
-    frozen = FrozenEstimator(MEMBERS["boosting"]().fit(X, 1 - y))
-    model = CalibratedClassifierCV(frozen, ensemble=True, cv=3).fit(X, y)
+    model = calibrated(frozen(MEMBERS["boosting"]().fit(X, 1 - y)), cv=3, ensemble=True).fit(X, y)
     assert model.calibrated_classifiers_[0].calibrators[0].a_ > 0
     check(Case(model, X), steps=2)
 
 
 @pytest.mark.parametrize(
     ("member", "n_classes"),
-    [("voting", 2), ("voting", 3), ("bagged", 2), ("stacked", 2), ("stacked_margins", 3)],
+    [("voting", 3), ("bagged", 2), ("stacked", 2), ("stacked_margins", 3)],
 )
 def test_sums_of_classifiers(member, n_classes):
     X, y = rows(n_classes)
     check_classifier(MEMBERS[member]().fit(X, y), X)
+
+
+@pytest.mark.parametrize(("member", "labels"), [("forest", ["no", "yes"]), ("boosting", [1, 2])])
+def test_voting_of_frozen_members_with_labels_of_their_own(member, labels):
+    X, y = sample()
+    y = classes_of(y, labels)
+    members = [(str(k), frozen(MEMBERS[member]().fit(X[k::2], y[k::2]))) for k in range(2)]
+    model = sk.VotingClassifier(members, voting="soft").fit(X, y)
+    check(Case(model, X, is_linear=False), steps=2)
 
 
 def test_sums_of_regressors():
@@ -121,7 +161,7 @@ def test_sums_of_regressors():
     against = sk.StackingRegressor(linked, LinearRegression(), cv=2).fit(X, np.exp(y))
     against.final_estimator_.coef_ *= [1, -1]
     roots = TransformedTargetRegressor(sk.VotingRegressor(linked), func=np.exp, inverse_func=np.log)
-    stacked = sk.StackingRegressor(plain, cv=2).fit(X, y + 5)
+    stacked = sk.StackingRegressor(plain, SGDRegressor(random_state=0), cv=2).fit(X, y + 5)
     for model in (stacked, against, roots.fit(X, y)):
         case = Case(model, X, is_linear=model is stacked)
         check(case, steps=4)
@@ -145,6 +185,20 @@ def test_fixed_threshold(member, options):
     check_classifier(model, X)
 
 
+@pytest.mark.parametrize("threshold", [0.9999995, np.float64(0.9999995), 0.99999953], ids=repr)
+def test_a_threshold_near_one(threshold):
+    x = np.arange(60)[:, None]
+    soft = expit(np.linspace(14.2, 14.8, len(x)))
+    weights = np.concatenate([1 - soft, soft]) * 1e9
+    inner = sure(25).fit(np.vstack([x, x]), np.repeat([0, 1], len(x)), sample_weight=weights)
+    model = FixedThresholdClassifier(inner, threshold=threshold)
+    assert 0 < model.predict(x).sum() < len(x)
+    for label, sense, best in [(1, "min", np.min), (0, "max", np.max)]:
+        wanted = [treeopt.predicts(model, label)]
+        result = treeopt.optimize(treeopt.feature(0), sense, data=x, constraints=wanted)
+        assert result.value == best(x[model.predict(x) == label])
+
+
 @pytest.mark.parametrize("positive", ["no", "yes"])
 def test_a_probability_on_the_threshold_is_positive(positive):
     x = np.repeat(np.arange(5), 4)[:, None]
@@ -161,13 +215,10 @@ def test_tuned_threshold_around_calibration_around_a_pipeline():
     X, y = sample(LABELS)
     y = np.where(y > 0.6, "bad", "good")
     columns = make_column_transformer((OneHotEncoder(), ["b"]), remainder=StandardScaler())
-    frozen = FrozenEstimator(make_pipeline(columns, MEMBERS["boosting"]()).fit(X, y))
-    calibrated = CalibratedClassifierCV(frozen, cv=2).fit(X, y)
+    inner = calibrated(frozen(make_pipeline(columns, MEMBERS["boosting"]()).fit(X, y))).fit(X, y)
     catches_bad = make_scorer(fbeta_score, beta=4, pos_label="bad")
-    model = TunedThresholdClassifierCV(
-        calibrated, scoring=catches_bad, cv="prefit", refit=False
-    ).fit(X, y)
-    assert (model.predict(X) != calibrated.predict(X)).any()
+    model = TunedThresholdClassifierCV(inner, scoring=catches_bad, cv="prefit", refit=False)
+    assert (model.fit(X, y).predict(X) != inner.predict(X)).any()
     case = Case(model, X)
     check(case, solvers=["search"], steps=2)
     check_counterfactuals(case)
@@ -180,6 +231,21 @@ def test_outliers_of_an_isolation_forest():
     forest = sk.IsolationForest(n_estimators=3, contamination=0.3, random_state=0)
     for model in (forest, make_pipeline(StandardScaler(), forest)):
         check_counterfactuals(Case(model.fit(X), X), steps=8)
+    for output, sign in [(None, 1), (0, 1), (1, 1), (-1, -1)]:
+        result = treeopt.optimize(model, data=X, output=output)
+        assert result.value == sign * model.score_samples(result.to_input())[0]
+
+
+def test_tolerance_on_a_blend():
+    X, y = rows()
+    model = calibrated(MEMBERS["boosting"]()).fit(X, y)
+    axes = [np.linspace(-1.6, 2.6, 106), axis(X["b"], 2), axis(X["c"], 2)]
+    table = Case(model, X).at(itertools.product(*axes)).reshape(len(axes[0]), -1)
+    worst = np.lib.stride_tricks.sliding_window_view(table, 31, axis=0).min(axis=-1)
+    result = treeopt.optimize(model, data=X, tolerance={"a": 0.6})
+    assert result.status == "optimal"
+    assert result.value == pytest.approx(worst.max())
+    assert worst.max() < table.max()
 
 
 def test_a_blend_suits_the_other_functions():

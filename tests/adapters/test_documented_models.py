@@ -3,17 +3,15 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import catboost
-import imblearn.ensemble
-import imblearn.pipeline
 import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
-from feature_engine.transformation import PowerTransformer
-from interpret import glassbox, privacy
 from oracles import LABELS, sample
 from sklearn.base import clone
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
@@ -24,10 +22,13 @@ import treeopt
 from treeopt.adapters.registry import READERS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-CLASSES = dict(all_estimators()) | vars(lgb) | vars(catboost) | vars(imblearn.ensemble)
-CLASSES = (
-    vars(glassbox) | vars(privacy) | CLASSES | {"imblearn.Pipeline": imblearn.pipeline.Pipeline}
-)
+CLASSES = {}
+if find_spec("interpret"):
+    CLASSES |= vars(import_module("interpret.glassbox")) | vars(import_module("interpret.privacy"))
+if find_spec("imblearn"):
+    CLASSES |= vars(import_module("imblearn.ensemble"))
+    CLASSES["imblearn.Pipeline"] = import_module("imblearn.pipeline").Pipeline
+CLASSES |= dict(all_estimators()) | vars(lgb) | vars(catboost)
 CLASSES |= {name: getattr(xgb, name) for name in xgb.__all__ if name.startswith(("XGB", "Booster"))}
 CLASSES |= {name: getattr(treeopt, name) for name in treeopt.__all__ if name.startswith("Optimal")}
 QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1, "iterations": 3}
@@ -45,7 +46,7 @@ def table(heading):
 
 def build(name, **options):
     if name not in CLASSES:
-        pytest.skip(f"This scikit-learn has no {name}.")
+        pytest.skip(f"The installed libraries have no {name}.")
     kind = "Classifier" if re.search("Classifier|imblearn", name) else "Regressor"
     inner = CLASSES[f"DecisionTree{kind}"]()
     scaler, grid = CLASSES["StandardScaler"](), {"max_depth": [2, 3]}
@@ -93,7 +94,8 @@ def test_supported_model(name, method):
 def test_every_reader_is_documented():
     models = [CLASSES.get(name.rpartition(".")[2]) for name, _ in SUPPORTED]
     documented = {ancestor.__name__ for model in models if model for ancestor in model.__mro__}
-    assert {kind.split(".")[1] for kind in READERS} <= documented | {"FrozenEstimator"}
+    documented |= {name for name, _ in SUPPORTED}  # also those that are not installed
+    assert {kind.split(".")[1] for kind in READERS} <= documented
 
 
 @pytest.mark.parametrize("name", [name for _, names in table("Pipelines") for name in names])
@@ -124,6 +126,9 @@ def refused(name):
         options = {name: ["b"], "feature_calcers": ["BoW"], "dictionaries": bags}
         return build("CatBoostRegressor", **options).fit(words, words["b"].str.len())
     in_front = lambda step: make_pipeline(step, build("DecisionTreeRegressor"))  # noqa: E731
+    if name == "PowerTransformer(exp=3)":
+        cubes = pytest.importorskip("feature_engine.transformation").PowerTransformer(exp=3)
+        return in_front(cubes).fit(X, y)
     special = {
         'booster="gblinear"': build("XGBRegressor", booster="gblinear"),
         "linear_tree=True": build("LGBMRegressor", linear_tree=True),
@@ -132,7 +137,6 @@ def refused(name):
         "final_estimator=DecisionTreeRegressor()": build(
             "StackingRegressor", final_estimator=build("DecisionTreeRegressor")
         ),
-        "PowerTransformer(exp=3)": PowerTransformer(exp=3),
         "init=LinearRegression()": build(
             "GradientBoostingRegressor", init=build("LinearRegression")
         ),

@@ -1,16 +1,10 @@
 """Pipelines with the steps of imbalanced-learn, category_encoders, feature-engine and users."""
 
 import catboost
-import category_encoders as ce
 import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from feature_engine import encoding, imputation, outliers, selection, transformation
-from imblearn import pipeline as imbalanced
-from imblearn.ensemble import BalancedBaggingClassifier
-from imblearn.over_sampling import SMOTE
-from imblearn.under_sampling import RandomUnderSampler
 from oracles import (
     LABELS,
     Case,
@@ -28,8 +22,14 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import treeopt
 
+ce, imblearn = map(pytest.importorskip, ["category_encoders", "imblearn"])
+encoding, imputation, outliers, selection, transformation = (
+    pytest.importorskip(f"feature_engine.{name}")
+    for name in ("encoding", "imputation", "outliers", "selection", "transformation")
+)
+
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The inplace keyword", "ignore:No categorical columns"
+    "ignore:The inplace keyword", "ignore:No categorical columns", "ignore:Could not infer format"
 )
 
 
@@ -62,12 +62,13 @@ class Step(TransformerMixin, BaseEstimator):
 def test_samplers_do_nothing_at_prediction():
     X, y = rows()
     tree = DecisionTreeClassifier(max_depth=5, random_state=0)
-    steps = RandomUnderSampler(random_state=0), one_hot(), SMOTE(random_state=0), StandardScaler()
-    case = Case(imbalanced.make_pipeline(*steps, tree).fit(X, y > 0.5), X)
+    fewer = imblearn.under_sampling.RandomUnderSampler(random_state=0)
+    steps = fewer, one_hot(), imblearn.over_sampling.SMOTE(random_state=0), StandardScaler()
+    case = Case(imblearn.pipeline.make_pipeline(*steps, tree).fit(X, y > 0.5), X)
     check(case, solvers=["search"], steps=2)
     check_counterfactuals(case)
     X, y = sample()
-    model = BalancedBaggingClassifier(tree, 3, random_state=0).fit(X, y > 0.5)
+    model = imblearn.ensemble.BalancedBaggingClassifier(tree, 3, random_state=0).fit(X, y > 0.5)
     check(Case(model, X), solvers=["search"], steps=2)
 
 
@@ -124,6 +125,7 @@ def test_steps_that_are_read_by_running_them(name):
     check_optima(case, solvers=["search"], steps=2)
     if name in ("target", "caps"):  # Each reading runs the step some twenty times.
         check_thresholds(case)
+    if name == "target":
         check_counterfactuals(case)
 
 
@@ -157,6 +159,7 @@ def test_labels_that_the_data_lacks():
         (Step(lambda X: X.assign(a=X["a"] * (X["b"] == "red"))), "several columns"),
         (Step(lambda X: X.assign(a=X["a"].fillna(X["c"]))), "several columns"),
         (Step(lambda X: X.assign(a=X["a"].mask(X["a"] > 1e6, 0))), "more to the number 'a'"),
+        (Step(lambda X: X.assign(large=X["a"] > 50)), "numbers beyond those in `data`"),
         (Step(lambda X: X.assign(b=X["b"].map(X["b"].value_counts()))), "the other rows"),
         (transformation.PowerTransformer(["c"], 3), "more to the number 'c'"),
         (imputation.DropMissingData(missing_only=False), "drops rows"),

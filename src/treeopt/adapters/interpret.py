@@ -39,12 +39,12 @@ def read_model(model: Any, given: Given) -> Reading:
     positions: Any = None if given.table is None else given.table.locate(names)
     features = []
     for index, (name, kind) in enumerate(zip(names, model.feature_types_in_, strict=True)):
-        labels = None
+        labels, levels = None, model.bins_[index]  # a feature that no term uses has no bins
         if kind in ("nominal", "ordinal"):
             in_data = () if given.table is None else given.table.labels(positions[index])
-            own = _labels(model.bins_[index][0], in_data)
-            labels = tuple(dict.fromkeys([*own, *given.labels.get(index, ())]))
-        features.append(Feature(name, labels, dropped=kind == "ignore"))
+            own = _labels(levels[0], in_data) if levels else in_data
+            labels = tuple(dict.fromkeys([*own, *given.labels.get(index, ())])) or None
+        features.append(Feature(name, labels, dropped=labels is None and kind != "continuous"))
     base = np.array(model.intercept_, np.float64).ravel()
     parts = []
     for term, table in zip(model.term_features_, model.term_scores_, strict=True):

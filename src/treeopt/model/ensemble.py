@@ -187,6 +187,8 @@ class Ensemble:
             return 0
         if output is None and len(choices) == 2 and self.decision is not None:
             return 1
+        if self.is_detector and isinstance(output, Integral) and output == 0:
+            return 1  # the one column that its own method returns
         if isinstance(output, Hashable) and output in choices:
             return choices.index(output)
         kind = "outputs" if self.classes is None else "classes"

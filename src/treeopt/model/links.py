@@ -23,6 +23,13 @@ def sigmoid(score: np.ndarray) -> np.ndarray:
     return 1 / (1 + exp(-score))
 
 
+def sigmoid_in_float32(score: np.ndarray) -> np.ndarray:
+    """As xgboost computes it. Near 1 it rises in steps, and from a score of about 17 it is 1."""
+    with np.errstate(over="ignore"):
+        one, odds = np.float32(1), exp(-score).astype(np.float32)
+    return (one / (one + odds)).astype(np.float64)
+
+
 def softplus(score: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, score)
 

@@ -48,7 +48,7 @@ class Statistics:
         self._rows: dict[str, tuple[list[Axis], np.ndarray]] = {}
 
     def sides(self, split: dict[str, Any]) -> tuple[list[Axis], np.ndarray]:
-        """A split's axes, shortest first, and a table over them that says where it goes left."""
+        """A split's axes, thresholds and then fewest labels first, and where it goes left."""
         entry, border = self._splits[split["split_index"]]
         if border != split["border"]:
             raise unknown_format("CatBoost", "a numbering of splits")
@@ -62,6 +62,7 @@ class Statistics:
         for entry in self._entries:
             first, *others = entry["elements"]
             if not others and self._element(first)[0].feature == feature:
+                # The key of one label is its hash times the multiplier, twice.
                 undo = np.uint64(pow(_MULTIPLIER, -2, 2**64))
                 return (self._counts[entry["identifier"]].keys * undo % 2**32).astype(np.int64)
         return np.empty(0, np.int64)
@@ -76,31 +77,24 @@ class Statistics:
             hashed = multiplier * (hashed[..., None] + multiplier * own.astype(np.uint64))
         rows = keys.searchsorted(hashed)
         rows[np.append(keys, np.uint64(0))[rows] != hashed] = len(keys)
-        order = np.argsort(
-            [(a.threshold is None) * n for a, n in zip(axes, rows.shape, strict=True)]
-        )
+        has_labels = [axis.threshold is None for axis in axes]
+        order = np.argsort(np.multiply(has_labels, rows.shape))
         return [axes[i] for i in order], rows.transpose(order).astype(np.int32, order="C")
 
     def _element(self, element: dict[str, Any]) -> tuple[Axis, np.ndarray]:
         """One part of a combination, and the number that is hashed for each place on its axis."""
         kind = element["combination_element"]
         if kind == "float_feature":
-            return numeric_axis(self._numeric[element["float_feature_index"]], element), np.arange(
-                2
-            )
+            own = self._numeric[element["float_feature_index"]]
+            threshold = thresholds.last_rounding_to(element["border"]).item()
+            missing_left = own["nan_value_treatment"] != "AsTrue"
+            return Axis(own["flat_feature_index"], threshold, missing_left), np.arange(2)
         feature = self._categorical[element["cat_feature_index"]]["flat_feature_index"]
         if kind == "cat_feature_value":
             return Axis(feature), self._hashes[feature].astype(np.uint32).view(np.int32)
         if kind == "cat_feature_exact_value":
             return Axis(feature), self._hashes[feature] == element["value"] % 2**32
         raise unknown_format("CatBoost", f"a combination with a part of the type {kind!r}")
-
-
-def numeric_axis(feature: dict[str, Any], split: dict[str, Any]) -> Axis:
-    threshold = thresholds.last_rounding_to(split["border"]).item()
-    return Axis(
-        feature["flat_feature_index"], threshold, feature["nan_value_treatment"] != "AsTrue"
-    )
 
 
 def too_many_labels(reason: str) -> UnsupportedModelError:

@@ -146,8 +146,13 @@ class Tabulation:
     ) -> Column:
         """One output as a column. `before` has all the step's inputs for the encoded `rows`."""
         if source < 0:
-            if not _same(np.append(after, far), after[0]).all():
+            if not _same(after, after[0]).all():
                 raise self._mixes()
+            if not _same(far, after[0]).all():
+                raise self._refusal(
+                    "one of its outputs changes only for numbers beyond those in `data`. Use one "
+                    "of scikit-learn's steps for that, such as Binarizer"
+                )
             return Column(self._read[0], discrete=True, holds_nan=False)
         is_missing = np.isnan(rows[:, source])
         at_missing = after[is_missing]

@@ -17,39 +17,55 @@ from treeopt.adapters.reading import (
 )
 from treeopt.adapters.registry import read_member
 from treeopt.adapters.rounding import unit_roundoff
-from treeopt.adapters.sklearn.members import on_classes, response, side_by_side
+from treeopt.adapters.sklearn.members import name_of, on_classes, response, side_by_side
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
 from treeopt.model.labels import python_labels
 from treeopt.model.outputs import AnyOutput, softmax_of, through, weighted_sum
 
 _TEMPERATURE_OFFSET = 1e-12  # scikit-learn adds it to a probability before taking the logarithm
-_NEXT_TO_NOTHING = (
-    1e-30  # classes that are all calibrated to 0 then share alike, as in scikit-learn
-)
+# Added to each class's share, so that classes which are all calibrated to 0 share alike.
+_NEXT_TO_NOTHING = 1e-30
 
 
 def read_calibrated(model: Any, given: Given) -> Reading:
     folds = model.calibrated_classifiers_
     estimators = {id(fold.estimator): fold.estimator for fold in folds}  # a frozen one recurs
-    place = f"the classifier within the {type(model).__name__}"
-    readings = [read_member(estimator, given, place) for estimator in estimators.values()]
-    whole, members = side_by_side(model, readings)
+    whole, members = side_by_side(model, _read_folds(model, list(estimators.values()), given))
     by_fold, rounding = [], whole.rounding
     for fold in folds:
         member = members[list(estimators).index(id(fold.estimator))]
         has_margin = hasattr(fold.estimator, "decision_function")
-        raw = response(
-            fold.estimator, member, "decision_function" if has_margin else "predict_proba"
-        )
+        method = "decision_function" if has_margin else "predict_proba"
+        raw = response(fold.estimator, member, method)
+        is_coarse = member.dtype == np.float32 and not has_margin
+        if is_coarse and fold.method == "isotonic":
+            error = member.rounding.absolute + _hidden_by_float32(fold)
+            rounding = rounding._replace(absolute=max(rounding.absolute, error))
+        elif is_coarse and fold.method == "temperature":  # it takes the logarithm of 1 - p
+            raw = list(map(_in_float32, raw))
         by_fold.append(_calibrated(fold, raw, has_margin))
-        if fold.method == "isotonic" and member.dtype == np.float32 and not has_margin:
-            rounding = rounding._replace(
-                absolute=max(rounding.absolute, member.rounding.absolute + _hidden_by_float32(fold))
-            )
     means = [weighted_sum((1 / len(folds), p) for p in own) for own in zip(*by_fold, strict=True)]
     ensemble = with_head(whole.ensemble, blended_head(means, model.classes_))
     return Reading(ensemble, rounding, model.predict_proba)
+
+
+def _read_folds(model: Any, estimators: list[Any], given: Given) -> list[Reading]:
+    """A rare label is new to some folds. Those that accept new labels are read with it."""
+    readings = [read_member(own, given, _place(model)) for own in estimators]
+    labels = dict(given.labels)
+    for index, views in enumerate(zip(*(own.ensemble.features for own in readings), strict=True)):
+        known = [view.categories or () for view in views]
+        union = dict.fromkeys(label for own in known for label in own)
+        if any(len(own) < len(union) for own in known):
+            labels[index] = tuple(union | dict.fromkeys(labels.get(index, ())))
+    if labels == given.labels:
+        return readings
+    return [read_member(own, given._replace(labels=labels), _place(model)) for own in estimators]
+
+
+def _place(model: Any) -> str:
+    return f"the classifier within {name_of(model)}"
 
 
 def _calibrated(fold: Any, raw: Sequence[AnyOutput], has_margin: bool) -> list[AnyOutput]:
@@ -86,6 +102,12 @@ def _logistic(raw: AnyOutput, slope: float, shift: float) -> AnyOutput:
     return through(link, weighted_sum([(-1 if slope < 0 else 1, raw)]))
 
 
+def _in_float32(probability: AnyOutput) -> AnyOutput:
+    """With the steps that it takes near 1, each of which spans a wide range of scores."""
+    is_logistic = probability.link is links.sigmoid
+    return probability._replace(link=links.sigmoid_in_float32) if is_logistic else probability
+
+
 def _hidden_by_float32(fold: Any) -> float:
     """The change in a score that a float32 probability hides, where the calibration still rises."""
     tops = (own.X_thresholds_[own.y_thresholds_.argmax()] for own in fold.calibrators)
@@ -95,7 +117,7 @@ def _hidden_by_float32(fold: Any) -> float:
 
 def read_thresholded(model: Any, given: Given) -> Reading:
     estimator = getattr(model, "estimator_", model.estimator)
-    inner = read_member(estimator, given, f"the classifier within the {type(model).__name__}")
+    inner = read_member(estimator, given, _place(model))
     classes = python_labels(estimator.classes_)
     if len(classes) != 2:
         raise UnsupportedModelError(
@@ -112,6 +134,9 @@ def read_thresholded(model: Any, given: Given) -> Reading:
         threshold, label = usual if model.threshold == "auto" else model.threshold, model.pos_label
     positive = 1 if label is None else classes.index(label)
     (own,) = response(estimator, inner, method)
+    if method == "predict_proba" and inner.dtype == np.float32:
+        # NumPy rounds some kinds of number to float32 before it compares them with such an array.
+        own, threshold = _in_float32(own), (np.zeros(1, np.float32) + threshold).item()
     if not positive:
         own = weighted_sum([(-1, own)], 1.0 if method == "predict_proba" else 0.0)
     head = Head(inner.ensemble.outputs, classes, *threshold_rule(own, positive, threshold))

@@ -44,6 +44,8 @@ from treeopt.model.outputs import AnyOutput, is_linear, softmax_of, through, wei
 from treeopt.model.table import Table
 from treeopt.model.trees import Trees, join, tree_sizes
 
+_LINEAR_REGRESSIONS = {"sklearn.LinearModel", "sklearn.BaseSGDRegressor"}
+
 
 def read_search(model: Any, given: Given) -> Reading:
     if not hasattr(model, "best_estimator_"):
@@ -80,11 +82,11 @@ def read_voting(model: Any, given: Given) -> Reading:
 
 def read_stacking(model: Any, given: Given) -> Reading:
     final, classes = model.final_estimator_, getattr(model, "classes_", None)
-    wanted = "sklearn.LinearModel" if classes is None else "sklearn.LogisticRegression"
+    wanted = _LINEAR_REGRESSIONS if classes is None else {"sklearn.LogisticRegression"}
     # scikit-learn's own linear models override `predict` only to prepare their input.
-    if kind_of(final, {wanted}, () if is_sklearn(final) else PREDICTING) is None or isinstance(
-        classes, list
-    ):
+    kind = kind_of(final, wanted, () if is_sklearn(final) else PREDICTING)
+    has_several_targets = isinstance(classes, list)
+    if kind is None or has_several_targets:
         raise UnsupportedModelError(
             f"The final step of {name_of(model)} is {type(final).__name__}, and treeopt follows "
             "only a weighted sum of the members. Refit it with a linear regression, or for one "
@@ -186,9 +188,8 @@ def _sum(
         addends = (zip(weights.tolist(), own, strict=True) for own in zip(*columns, strict=False))
         return tuple(weighted_sum(own, intercept) for own in addends)
 
-    # Members are fitted on the classes' indices, and a bagged one may have missed some.
     outputs = summed(
-        on_classes(view.ensemble.outputs, view.ensemble.classes or [0], width)[width == 2 :]
+        on_classes(view.ensemble.outputs, _columns(view.ensemble, width), width)[width == 2 :]
         for view in views
     )
     return whole._replace(
@@ -198,6 +199,14 @@ def _sum(
         if hasattr(model, "decision_function")
         else (),
     )
+
+
+def _columns(member: Ensemble, width: int) -> list[Any]:
+    """The column of the sum that each of a member's outputs is added to.
+
+    A bagged member may have missed some classes. It was fitted on their indices, which tell.
+    """
+    return list(range(width) if len(member.outputs) == width else member.classes or ())
 
 
 def _linear_sum(
@@ -213,9 +222,7 @@ def _linear_sum(
     for member, part, weight in zip(members, parts, weights, strict=True):
         ensemble: Any = member.ensemble
         matrix = np.zeros((len(ensemble.base), width))
-        matrix[:, np.array(ensemble.classes or [0])] = np.transpose(
-            [o.weights for o in ensemble.outputs]
-        )
+        matrix[:, _columns(ensemble, width)] = np.transpose([o.weights for o in ensemble.outputs])
         matrix *= weight
         if part.value.shape[1] == len(matrix):
             value = part.value @ matrix
