@@ -317,7 +317,10 @@ def test_each_row_counts_at_its_worst_under_a_tolerance():
     options = {"data": data, "tolerance": {"spend": 1}}
     sales, budget = terms["sales"].expression, total(feature("spend")) <= 7
     plan = treeopt.allocate(sales, contexts, constraints=budget, **options)
-    assert plan.value == pytest.approx(best_by_budget(worst, CHOICES["spend"])[:8].max())
+    best = best_by_budget(worst, CHOICES["spend"])
+    assert plan.value == pytest.approx(best[:8].max())
+    plan = treeopt.allocate(sales, contexts, constraints=total(feature("spend")) == 7, **options)
+    assert plan.value == pytest.approx(best[7])
     with pytest.raises(treeopt.InputError, match=r"tolerance.*total"):
         treeopt.allocate(sales, contexts, constraints=total(sales) <= 20, **options)
 
@@ -393,6 +396,8 @@ def test_a_misplaced_total_is_refused():
     for constraint in (tv <= 0.5 * total(tv), total(total(tv)) <= 5, total(tv) / total(model) <= 1):
         with pytest.raises(treeopt.InputError, match="weighted sum of totals"):
             treeopt.allocate(model, contexts, data=data, constraints=constraint)
+    with pytest.raises(treeopt.InputError, match="To count rows"):
+        total(tv >= 1)
     with pytest.raises(treeopt.InputError, match="bounds on 'tv'"):
         treeopt.allocate(model, contexts, constraints=total(tv) <= 5)
     plans = [

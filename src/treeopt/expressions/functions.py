@@ -144,6 +144,11 @@ def _extreme(name: str, given: tuple[Any, ...]) -> Expression:
 
 def total(expression: Any) -> Expression:
     """The sum of an expression, or of a model's prediction, over all rows of `allocate`."""
+    if isinstance(expression, Constraint):
+        raise InputError(
+            f"total() takes an expression, but {expression} is a constraint. Put a limit outside "
+            "it, as in total(spend) <= 100. To count rows, use isin, as in total(~spend.isin([0]))."
+        )
     return Expression([(Total(as_expression(expression)), 1.0)])
 
 
