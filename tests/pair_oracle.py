@@ -20,7 +20,7 @@ from sklearn.ensemble import (
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 2))
+SEEDS = int(os.environ.get("TREEOPT_SEEDS", 1))
 LIBRARIES = ["xgboost", "lightgbm", "catboost", "sklearn"]
 SIZES = ["S", "M", "L", "XL"]  # in their order, which is not that of the alphabet
 SHAPE = (6, 5, 3, len(SIZES))

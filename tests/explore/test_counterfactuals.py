@@ -12,7 +12,7 @@ from advice_oracle import GRID, LIBRARIES, allowed_inputs, changes, distances, f
 from grid_oracle import Interrupting
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor, RandomForestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -147,14 +147,18 @@ def test_continuous_answers_are_those_of_optimize_and_survive_rounding(loans, ne
     assert model.predict(rows.mask(is_changed, advice[data.columns].round(3))).all()
 
 
-@pytest.mark.parametrize("norm", [0, "inf"])
-def test_a_norm_that_leaves_slack_changes_nothing_needlessly(loans, norm):
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize("slack", [{"norm": 0}, {"norm": "inf"}, {"weights": {"c": 0}}])
+def test_a_distance_that_leaves_slack_changes_nothing_needlessly(loans, slack, has_budget):
     model, data, rows = loans
-    inputs = treeopt.counterfactuals(model, rows, 1, data=data, norm=norm)[data.columns]
+    rules, rows = [f("b") + f("c") <= 1e4] * has_budget, rows[: 2 if has_budget else None]
+    inputs = treeopt.counterfactuals(model, rows, 1, data=data, constraints=rules, **slack)
+    inputs = inputs[data.columns]
     assert model.predict(inputs).all()
     for name in data:
-        halfway = inputs.assign(**{name: rows[name]})[inputs[name] != rows[name]]
-        assert not len(halfway) or not model.predict(halfway).any()
+        change = inputs[name] - rows[name]
+        for less in (rows[name], inputs[name] - change.clip(-0.01, 0.01)):
+            assert not model.predict(inputs.assign(**{name: less}))[change != 0].any()
 
 
 def test_rows_that_have_the_target_stay_as_they_are_even_beyond_the_data(loans):
@@ -315,6 +319,12 @@ def test_a_regressor_needs_constraints_as_its_target():
         treeopt.counterfactuals(model, inputs)
     advice = treeopt.counterfactuals(model, inputs, treeopt.prediction(model) >= 6.5, step=1)
     assert advice.distance.tolist() == [7, 6, 5, 4, 3, 2, 1, 0, 0, 0]
+
+
+def test_a_missing_value_that_the_model_cannot_take_is_named():
+    model = GradientBoostingClassifier(n_estimators=1).fit(np.eye(2), [0, 1])
+    with pytest.raises(treeopt.InputError, match="position 1 of `rows` lacks a value for 0"):
+        treeopt.counterfactuals(model, [[0, 1], [np.nan, 1]])
 
 
 def test_a_classifier_of_one_class_has_no_other():

@@ -70,12 +70,10 @@ class Nearest:
         self, question: Question, moves: Moves, tasks: Sequence[Task], solver: Solver
     ) -> None:
         self._norm, self._is_sum = question.norm, question.norm < math.inf
-        self._moves = moves
+        self._moves, self._has_slack = moves, question.has_slack
         self._targets = [Target(task, solver, self._is_sum) for task in tasks]
         self._n_features, weights = len(tasks[0].layout.cells.integer), question.term.step
         self._step = float(self._norm == 0 and (weights % 1 == 0).all())
-        # Then a feature may move further than it needs to, at no cost.
-        self._has_slack = self._norm in (0, math.inf) or not weights[question.is_given].all()
 
     def solve(self, origins: Origins, run: Run, is_thorough: bool) -> AnswerTable:
         """Unless it `is_thorough`, the rows that are not easy are left pending."""

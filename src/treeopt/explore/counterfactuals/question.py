@@ -50,6 +50,8 @@ class Question:
         False for a helper variable that the rows do not hold, which is chosen at no cost.
     direction : ndarray
         1 for a feature that may only rise, -1 for one that may only fall, and else 0.
+    has_slack : bool
+        Whether a feature may move further than it needs to at no cost, under the norm and weights.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Question:
         )
         self.domain = build_domain(space, statement.limits, tolerances, [])
         self.term = self._read_weights()
+        self.has_slack = self.norm in (0, math.inf) or not self.term.step[self.is_given].all()
 
     @cached_property
     def classes(self) -> np.ndarray:
@@ -193,6 +196,12 @@ class Question:
             raise InputError(
                 f"The row at position {row:,} of `rows` has an infinite value for "
                 f"{space.names[index]!r}, from which there is no distance."
+            )
+        accepts_missing = np.array([feature.accepts_missing for feature in space.features])
+        for row, index in np.argwhere(np.isnan(self.values) & ~accepts_missing)[:1].tolist():
+            raise InputError(
+                f"The row at position {row:,} of `rows` lacks a value for {space.names[index]!r}, "
+                "which the model's predict does not accept. Fill it in, or leave the row out."
             )
 
     def _flags(self, keys: Any, what: str) -> np.ndarray:

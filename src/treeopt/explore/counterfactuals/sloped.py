@@ -67,9 +67,10 @@ class Sloped:
         opened, staying = (frozenset(np.flatnonzero(f).tolist()) for f in (is_outside, is_frozen))
         parts = [_Part(0.0, next(order), choice, opened, staying) for choice in self._choices]
         status, least, x, bound = Status.OPTIMAL, math.inf, np.full(len(values), np.nan), math.inf
+        best = None  # the part in which `x` lies
         while parts and parts[0].bound < least and status.is_conclusive:
             part = heapq.heappop(parts)
-            answer = self._answer(values, part, run)
+            answer = self._answer(values, part, run, question.norm, question.wishes.weights)
             found = x if answer.point is None else answer.point.x[: len(values)]
             moved = [] if answer.point is None else changed(values, found).nonzero()[0].tolist()
             if answer.status not in (Status.OPTIMAL, Status.INFEASIBLE):
@@ -81,11 +82,32 @@ class Sloped:
             elif answer.status != Status.INFEASIBLE:
                 bound = min(bound, max(answer.bound, part.bound))
                 if answer.value < least:
-                    least, x = answer.value, found
+                    least, x, best = answer.value, found, part
         bound = min([bound, *(part.bound for part in parts)])
         if bound == math.inf:
             return CODES[Status.INFEASIBLE], math.nan, math.nan, x
+        if best and status == Status.OPTIMAL and question.has_slack:
+            x = self._pulled_back(values, x, best, run)
         return CODES[status], least if least < math.inf else math.nan, bound, x
+
+    def _pulled_back(self, values: np.ndarray, x: np.ndarray, part: _Part, run: Run) -> np.ndarray:
+        """Of the inputs between the row and `x`, none of which costs more, the nearest by L1."""
+        question, limits = self._question, list(part.constraints)
+        values = np.where(np.isnan(x), x, values)  # Nothing lies between a value and missing.
+        is_moved = changed(values, x) & question.is_given
+        if not is_moved.any():
+            return x
+        for index in np.flatnonzero(is_moved & ~np.isnan(values)).tolist():
+            name, labels = question.space.features[index][:2]
+            if labels is None:
+                low, high = sorted((values[index], x[index]))
+                limits += [feature(name) >= low, feature(name) <= high]
+        staying = frozenset(np.flatnonzero(question.is_given & ~is_moved).tolist())
+        part = part._replace(constraints=limits, opened=frozenset(), staying=staying)
+        answer = self._answer(values, part, run, 1, None)
+        if answer.status == Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        return x if answer.point is None else answer.point.x[: len(values)]
 
     def _admits(self, values: np.ndarray) -> np.ndarray:
         """Which of a row's values lie within the user's limits."""
@@ -96,7 +118,9 @@ class Sloped:
         is_inside = np.bincount(index[(low <= place) & (place <= high)], minlength=count) > 0
         return is_inside & ~changed(values, domain.kinds.nearest(slice(count), values))
 
-    def _answer(self, values: np.ndarray, part: _Part, run: Run) -> Answer:
+    def _answer(
+        self, values: np.ndarray, part: _Part, run: Run, norm: float, weights: Any
+    ) -> Answer:
         question, names = self._question, self._question.space.names
         if np.isnan(values[list(part.staying & self._numbers)]).any():
             return Answer(Status.INFEASIBLE, math.nan, math.inf)
@@ -105,9 +129,7 @@ class Sloped:
             question.space.features, kinds._replace(integer=kinds.categorical), values
         )
         row = {names[index]: labelled[index] for index in np.flatnonzero(question.is_given)}
-        weights, norm = question.wishes.weights, question.norm
-        options: dict[str, Any] = {} if norm == 1 else {"norm": "inf" if norm > 2 else 2}
-        objective = distance(row, weights, **options) if norm else changes(row, weights)
+        objective = distance(row, weights, norm=norm) if norm else changes(row, weights)
         directed = [
             self._onward(index, values[index])
             for index in np.flatnonzero(question.direction).tolist()
