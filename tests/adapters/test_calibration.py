@@ -276,3 +276,18 @@ def test_a_blend_suits_the_other_functions():
     assert host.getObjVal() == near(table.max())
     with pytest.raises(treeopt.InputError, match="no one score"):
         treeopt.optimize(treeopt.prediction(model, raw=True), data=X)
+
+
+@pytest.mark.parametrize("name", ["voting", "bagged"])
+def test_a_limit_on_either_class_of_a_blend_is_right(name):
+    """The first class's probability is 1 less the other's, and that 1 is part of the row."""
+    X = pd.DataFrame(itertools.product(range(8), range(5)), columns=["a", "b"])
+    model = MEMBERS[name]().fit(X, X.a + X.b > 5)
+    total, cost = X.a + 1.1 * X.b, treeopt.feature("a") + 1.1 * treeopt.feature("b")
+    for label, own in zip(model.classes_, model.predict_proba(X).T, strict=True):
+        p, level = treeopt.prediction(model, label), (own.min() + own.max()) / 2
+        for rule, holds in ((p >= level, own >= level), (p <= level, own <= level)):
+            result = treeopt.optimize(cost, "min", data=X, constraints=[rule])
+            assert result.value == pytest.approx(total[holds].min())
+        across = own.min() + 1e-6, level
+        assert treeopt.sensitivity(model, ["a", "b"], across=across, data=X, output=label).found

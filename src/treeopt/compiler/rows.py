@@ -42,10 +42,11 @@ class RowLimit(NamedTuple):
     for_sums: float = 0.0  # and that of the models' sums, at the worst input
     relative_rounding: float = 0.0  # the latter as a share of the leaves that one input reaches
     is_idle: bool = False  # every input meets the row
+    shift: float = 0.0  # the constant terms of the links, such as the 1 in `1 - p`
 
     @property
     def constant(self) -> float:
-        return self.exact + self.for_link + self.for_sums
+        return self.exact + self.shift + self.for_link + self.for_sums
 
 
 def build_rows(
@@ -161,9 +162,9 @@ def _nonlinear_limit(layout: Layout, formula: Formula, constant: float) -> RowLi
     for_sums = carried_errors(problem, np.abs(rows.weights) @ by_score)[0]
     # Where loose intervals make this absurd, the row would lose its constant to rounding.
     for_sums = min(for_sums, FAR * abs(constant) or FAR)
-    return RowLimit(
-        constant, LINK_ROUNDING * abs(constant) * (share > SUM_ROUNDING * FAR), for_sums, share
-    )
+    shift = float(rows.constant[0] - formula.constant)
+    for_link = LINK_ROUNDING * (abs(constant) + abs(shift)) * (share > SUM_ROUNDING * FAR)
+    return RowLimit(constant, for_link, for_sums + SUM_ROUNDING * abs(shift), share, shift=shift)
 
 
 def _level_limit(linked: LinkedScore, requirement: Requirement) -> RowLimit:
