@@ -291,3 +291,5 @@ def test_a_limit_on_either_class_of_a_blend_is_right(name):
             assert result.value == pytest.approx(total[holds].min())
         across = own.min() + 1e-6, level
         assert treeopt.sensitivity(model, ["a", "b"], across=across, data=X, output=label).found
+        point = {"bounds": {"a": (0, 0), "b": (0, 0)}, "data": X, "output": label}
+        assert treeopt.sensitivity(model, "a", across=(own[0], own[0]), **point).found

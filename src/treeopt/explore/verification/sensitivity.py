@@ -121,8 +121,8 @@ def _least_rise(task: Task) -> float:
         return -math.inf
     ends = np.array([first.constant, -second.constant])
     (output,) = task.requirements[-1].formula.outputs
-    if output.is_blend:
-        return 0.0
+    if output.is_blend:  # Some score must rise, unless one prediction can meet both limits.
+        return 0.0 if ends[1] > ends[0] else -math.inf
     if output.plain.softmax is not None:  # The rows hold logarithms of probabilities.
         ends = logit(np.exp(ends.clip(-700, -ANSWER_FEASIBILITY)))
     return float(ends[1] - ends[0] - 1e4 * ANSWER_FEASIBILITY * (np.abs(ends).sum() or 1.0))
