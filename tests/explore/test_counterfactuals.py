@@ -165,6 +165,28 @@ def test_a_distance_that_leaves_slack_changes_nothing_needlessly(loans, slack, h
             assert not model.predict(inputs.assign(**{name: less}))[change != 0].any()
 
 
+def test_a_value_between_two_steps_stays_unless_it_must_change(loans):
+    model, data, rows = loans
+    options = {"norm": "inf", "step": 5, "constraints": f("b") + f("c") <= 1e4}
+    inputs = treeopt.counterfactuals(model, rows[:1], 1, data=data, **options)[data.columns]
+    for name in data:
+        is_same = inputs[name].item() == rows[name].iloc[0]
+        assert model.predict(inputs.assign(**{name: rows[name]})).item() == is_same
+
+
+def test_a_change_is_not_kept_just_to_hold_a_derived_feature_back():
+    data = pd.DataFrame(np.random.default_rng(0).uniform(1, 10, (200, 2)), columns=["a", "b"])
+    data["ratio"] = data.a / data.b
+    model = GradientBoostingClassifier(n_estimators=1, learning_rate=1).fit(data, data.a > 5)
+    rows = data[(data.a < 4) & (data.b > 5)][:3]
+    advice = treeopt.counterfactuals(model, rows, True, data=data, norm="inf")
+    assert advice.b.equals(rows.b)
+    assert advice.ratio.tolist() == pytest.approx((advice.a / advice.b).tolist())
+    assert advice.distance.tolist() == pytest.approx(
+        ((advice.a - rows.a) / np.ptp(data.a)).tolist()
+    )
+
+
 def test_rows_that_have_the_target_stay_as_they_are_even_beyond_the_data(loans):
     model, data, _ = loans
     rows = 10 * data[:20]

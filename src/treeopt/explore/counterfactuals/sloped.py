@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.compiler.domain import Limits, decoded
+from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.values import by_index
 from treeopt.core.run import Run, Status
 from treeopt.explore.counterfactuals.moves import Origins
@@ -39,6 +40,16 @@ class _Part(NamedTuple):
     staying: frozenset[int]
 
 
+class _Found(NamedTuple):
+    """One row's nearest input so far; NaN if there is none."""
+
+    status: Status
+    distance: float
+    bound: float
+    x: np.ndarray
+    constraints: Sequence[Constraint]  # the choice that it meets
+
+
 class Sloped:
     """Finds the nearest inputs that meet any one of some lists of constraints."""
 
@@ -59,20 +70,35 @@ class Sloped:
         return table
 
     def _solve(self, values: np.ndarray, is_frozen: np.ndarray, run: Run) -> tuple[Any, ...]:
+        question = self._question
+        found = self._search(values, is_frozen, self._choices, run, question.norm)
+        if found.status == Status.OPTIMAL and question.has_slack:
+            found = found._replace(x=self._pulled_back(values, found, run))
+        return CODES[found.status], found.distance, found.bound, found.x
+
+    def _search(
+        self,
+        values: np.ndarray,
+        is_frozen: np.ndarray,
+        choices: Sequence[Sequence[Constraint]],
+        run: Run,
+        norm: float | None,
+    ) -> _Found:
+        """The nearest input under the user's weights; with no `norm`, by L1 without them."""
         question, order = self._question, itertools.count()
+        best = _Found(Status.INFEASIBLE, math.nan, math.nan, np.full(len(values), np.nan), ())
         is_outside = question.is_given & ~self._admits(values)
         if (is_outside & question.is_fixed & is_frozen).any():
-            return CODES[Status.INFEASIBLE], math.nan, math.nan, math.nan
+            return best
         is_outside &= ~question.is_fixed & ~is_frozen
         opened, staying = (frozenset(np.flatnonzero(f).tolist()) for f in (is_outside, is_frozen))
-        parts = [_Part(0.0, next(order), choice, opened, staying) for choice in self._choices]
-        status, least, x, bound = Status.OPTIMAL, math.inf, np.full(len(values), np.nan), math.inf
-        best = None  # the part in which `x` lies
+        parts = [_Part(0.0, next(order), choice, opened, staying) for choice in choices]
+        status, least, bound = Status.OPTIMAL, math.inf, math.inf
         while parts and parts[0].bound < least and status.is_conclusive:
             part = heapq.heappop(parts)
-            answer = self._answer(values, part, run, question.norm, question.wishes.weights)
-            found = x if answer.point is None else answer.point.x[: len(values)]
-            moved = [] if answer.point is None else changed(values, found).nonzero()[0].tolist()
+            answer = self._answer(values, part, run, norm)
+            x = values if answer.point is None else answer.point.x[: len(values)]
+            moved = changed(values, x).nonzero()[0].tolist()
             if answer.status not in (Status.OPTIMAL, Status.INFEASIBLE):
                 status = answer.status
             if index := [index for index in moved if index in part.opened][:1]:
@@ -82,32 +108,32 @@ class Sloped:
             elif answer.status != Status.INFEASIBLE:
                 bound = min(bound, max(answer.bound, part.bound))
                 if answer.value < least:
-                    least, x, best = answer.value, found, part
+                    least = answer.value
+                    best = best._replace(distance=least, x=x, constraints=part.constraints)
         bound = min([bound, *(part.bound for part in parts)])
-        if bound == math.inf:
-            return CODES[Status.INFEASIBLE], math.nan, math.nan, x
-        if best and status == Status.OPTIMAL and question.has_slack:
-            x = self._pulled_back(values, x, best, run)
-        return CODES[status], least if least < math.inf else math.nan, bound, x
+        return best if bound == math.inf else best._replace(status=status, bound=bound)
 
-    def _pulled_back(self, values: np.ndarray, x: np.ndarray, part: _Part, run: Run) -> np.ndarray:
-        """Of the inputs between the row and `x`, none of which costs more, the nearest by L1."""
-        question, limits = self._question, list(part.constraints)
+    def _pulled_back(self, values: np.ndarray, found: _Found, run: Run) -> np.ndarray:
+        """Of the inputs between the row and its answer, the nearest by L1 without weights."""
+        question, x, limits = self._question, found.x, list(found.constraints)
         values = np.where(np.isnan(x), x, values)  # Nothing lies between a value and missing.
         is_moved = changed(values, x) & question.is_given
         if not is_moved.any():
             return x
+        derived, slope = Resolver(question.space).derived, question.term.slope * (question.norm > 0)
         for index in np.flatnonzero(is_moved & ~np.isnan(values)).tolist():
-            name, labels = question.space.features[index][:2]
-            if labels is None:
-                low, high = sorted((values[index], x[index]))
-                limits += [feature(name) >= low, feature(name) <= high]
-        staying = frozenset(np.flatnonzero(question.is_given & ~is_moved).tolist())
-        part = part._replace(constraints=limits, opened=frozenset(), staying=staying)
-        answer = self._answer(values, part, run, 1, None)
-        if answer.status == Status.INTERRUPTED:
+            (name, labels), ends = question.space.features[index][:2], [values[index], x[index]]
+            # A derived feature may move further as its parts move less, while that costs nothing.
+            if labels is not None or (index in derived and not slope[index]):
+                continue
+            if index in derived and question.norm == math.inf:
+                ends += [values[index] + side * found.distance / slope[index] for side in (-1, 1)]
+            limits += [feature(name) >= min(ends), feature(name) <= max(ends)]
+        is_frozen = question.is_given & ~is_moved & ~question.is_fixed
+        nearer = self._search(values, is_frozen, [limits], run, None)
+        if nearer.status == Status.INTERRUPTED:
             raise KeyboardInterrupt
-        return x if answer.point is None else answer.point.x[: len(values)]
+        return x if math.isnan(nearer.distance) else nearer.x
 
     def _admits(self, values: np.ndarray) -> np.ndarray:
         """Which of a row's values lie within the user's limits."""
@@ -118,9 +144,7 @@ class Sloped:
         is_inside = np.bincount(index[(low <= place) & (place <= high)], minlength=count) > 0
         return is_inside & ~changed(values, domain.kinds.nearest(slice(count), values))
 
-    def _answer(
-        self, values: np.ndarray, part: _Part, run: Run, norm: float, weights: Any
-    ) -> Answer:
+    def _answer(self, values: np.ndarray, part: _Part, run: Run, norm: float | None) -> Answer:
         question, names = self._question, self._question.space.names
         if np.isnan(values[list(part.staying & self._numbers)]).any():
             return Answer(Status.INFEASIBLE, math.nan, math.inf)
@@ -129,6 +153,7 @@ class Sloped:
             question.space.features, kinds._replace(integer=kinds.categorical), values
         )
         row = {names[index]: labelled[index] for index in np.flatnonzero(question.is_given)}
+        norm, weights = (1, None) if norm is None else (norm, question.wishes.weights)
         objective = distance(row, weights, norm=norm) if norm else changes(row, weights)
         directed = [
             self._onward(index, values[index])
