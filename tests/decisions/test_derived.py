@@ -168,6 +168,43 @@ def test_exploring_keeps_the_relations():
         assert row.value == table["value"][table.a.between(row.low, row.high)].max()
 
 
+def test_a_context_may_hold_a_derived_feature():
+    model, table = fitted(1, "float64")
+    ratios = [0.61, 0.62, 1.37]
+    frame = treeopt.optimize_many(model, pd.DataFrame({"ratio": ratios}), data=table)
+    np.testing.assert_allclose(frame.a / frame.b, ratios)
+
+
+def shares(d):
+    return d.assign(total=d.a + d.b, share=d.a / (d.a + d.b))
+
+
+def test_a_total_keeps_a_share_finite_though_each_part_can_be_zero():
+    table = shares(pd.DataFrame([*itertools.product(range(9), range(9))][1:], columns=[*"ab"]))
+    model = MODELS["lightgbm"]().fit(table, np.sin(5 * table.share) - table.total / 9)
+    for sense in ("max", "min"):
+        result = treeopt.optimize(model, sense, data=table)
+        assert result.value == getattr(np, sense)(model.predict(table))
+    with pytest.raises(treeopt.InputError, match=r"can be 0.*bounds=\{'total'"):
+        treeopt.optimize(model, data=table, bounds={"total": (0, 9)})
+    with pytest.raises(treeopt.InfeasibleError, match=r"(?s)total = a \+ b.*share = a / total"):
+        treeopt.optimize(model, data=table, constraints=[f("share") >= 0.9, f("b") >= 5])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_ratio_that_is_best_all_along_a_ray_is_proved(seed):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.uniform(1, 9, (200, 3)), columns=[*"abc"])
+    model = MODELS["lightgbm"]().fit(table, np.sin(table.c) + np.sin(table.c * 3) - table.a / 9)
+    share = f("a") / (f("a") + f("b"))
+    result = treeopt.optimize(
+        prediction(model) + 9 * share, data=table, constraints=[f("b") >= f("a") / 2], time_limit=20
+    )
+    assert result.status == "optimal"
+    assert result.evaluate(share) == pytest.approx(2 / 3)
+    assert result.stats.nodes < 1000
+
+
 def test_a_derived_feature_is_missing_where_a_part_is():
     table = pd.concat([PARTS, PARTS.assign(a=np.nan)[::3], PARTS.assign(b=np.nan)[::5]])
     table = engineered(table).drop(columns=["area", "log_a"])
@@ -223,12 +260,37 @@ def test_columns_that_a_pipeline_computes_are_derived(kind):
     [
         (lambda d: d.assign(z=d.a.cumsum()), "different rows"),
         (lambda d: d.assign(z=d.a % d.b), "nor arithmetic"),
+        (lambda d: d.assign(z=d.a / d.b).round(3), "nor arithmetic"),
+        (lambda d: d.assign(z=d.select_dtypes("number").sum(axis=1)), "nor arithmetic"),
     ],
 )
 def test_a_function_that_is_no_arithmetic_on_a_row_is_refused(function, message):
     model = make_pipeline(FunctionTransformer(function), MODELS["forest"]()).fit(PARTS, PARTS.a)
     with pytest.raises(treeopt.UnsupportedModelError, match=message):
         treeopt.optimize(model, data=PARTS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda d: d.assign(z=d[["a", "b"]].sum(axis=1), one=1),
+        lambda d: d.assign(z=d.a / d.b).fillna(3),
+    ],
+)
+def test_a_function_that_skips_missing_values_is_read_for_the_others(function):
+    steps = FunctionTransformer(function), MODELS["lightgbm"]()
+    model = make_pipeline(*steps).fit(PARTS, np.sin(PARTS.a + PARTS.b))
+    assert treeopt.optimize(model, data=PARTS).value == model.predict(PARTS).max()
+    with pytest.raises(treeopt.InputError, match="missing"):
+        treeopt.optimize(model, data=PARTS, allow_missing=["a"])
+    with pytest.raises(treeopt.InputError, match="missing"):
+        treeopt.Ensemble.from_model(model, PARTS).predict(PARTS.assign(a=np.nan))
+
+
+def test_a_function_that_validates_is_traced_on_an_array():
+    step = FunctionTransformer(lambda d: np.c_[d, d[:, 0] / d[:, 1]], validate=True)
+    model = make_pipeline(step, MODELS["forest"]()).fit(PARTS, np.sin(PARTS.a / PARTS.b))
+    assert treeopt.optimize(model, data=PARTS).value == pytest.approx(model.predict(PARTS).max())
 
 
 def relations(table):

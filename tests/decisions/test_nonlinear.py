@@ -158,6 +158,30 @@ def test_a_divisor_may_be_kept_from_zero_by_any_means():
         treeopt.optimize(f("t") * prediction(models()["plain"]), data=GRID)
 
 
+def test_a_factor_of_zero_leaves_the_other_terms():
+    model = models()["plain"]
+    own, nothing = prediction(model), 0 * f("a")
+    for factor, values in ((1, 1), (f("b"), GRID.b)):
+        result = treeopt.optimize(factor * own + nothing * own, data=GRID)
+        assert result.value == pytest.approx((values * model.predict(GRID)).max())
+
+
+def test_a_distance_to_several_rows_prints_none_of_them_as_what_was():
+    assert "was" not in str(treeopt.optimize(treeopt.distance(GRID[::50]), "max", data=GRID))
+    nothing = treeopt.distance(GRID[:2], features=[], norm="inf")
+    assert treeopt.optimize(nothing, "min", data=GRID).value == 0
+
+
+def test_a_test_among_choices_is_printed_as_it_was_written():
+    assert str(f("a").isin([1]) | (f("b") >= 1)) == "a.isin([1]) | (b >= 1)"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_objective_that_overflows_is_refused():
+    with pytest.raises(treeopt.InputError, match="overflows"):
+        treeopt.optimize(np.exp(f("a")), bounds={"a": (0, 1000)})
+
+
 def test_a_limit_stops_the_search_with_a_valid_bound():
     pair = [models()[name] for name in ("plain", "softmax")]
     values = GRID.a * pair[0].predict(GRID) + GRID.b * pair[1].predict_proba(GRID)[:, 1]

@@ -67,7 +67,7 @@ def read_distance(space: Space, term: Deviation) -> DistanceTerm | Distance:
             f"treeopt takes {MAX_DISTANCE_ENTRIES:,} entries. Pass fewer rows or `features`."
         )
     rows = tuple(_term_of(space, term, features, origin) for origin in origins)
-    is_sum = len(rows) == 1 and (term.norm <= 1 or len(features) <= 1)
+    is_sum = not len(features) or (len(rows) == 1 and (term.norm <= 1 or len(features) == 1))
     return rows[0] if is_sum else Distance(rows, max(term.norm, 1.0))
 
 
@@ -125,6 +125,6 @@ def _table_values(
         wanted = [i for i, name in enumerate(space.names) if i < space.n_read or name in held]
     else:
         wanted = sorted(set(subset))
-    features, positions = np.array(wanted), rows.locate([space.names[index] for index in wanted])
+    features, positions = np.array(wanted, np.intp), rows.locate([space.names[i] for i in wanted])
     numbers = space.read_values(rows, features, positions).dense()
     return wanted, space.encode_numbers(features, numbers)

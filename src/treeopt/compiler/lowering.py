@@ -70,6 +70,9 @@ class Lowering:
                 self._operations[object()] = Operation(MAXIMUM, negated, ((operands[-1], -1.0),))
         self._operations[object()] = Operation(MAXIMUM, tuple(operands), ((row, 1.0),))
 
+    def row_of(self, operand: Formula) -> int | None:
+        return self._rows.get(operand.key)
+
     def _new_row(self) -> int:
         self.linear.append(Formula({}))
         return len(self.linear) - 1
@@ -173,8 +176,9 @@ def _factored(formula: Formula) -> Formula:
     for shared, others in groups.values():
         if len(shared.parts) == 1 and not shared.constant:
             ((part, coefficient),) = shared.parts.items()
-            others.append(Formula({}, parts.pop(part, 0.0) / coefficient))
-        if len(others := [own for own in others if own.parts or own.constant]) > 1:
+            if part in parts:
+                others.append(Formula({}, parts.pop(part) / coefficient))
+        if len(others) > 1:
             joined.append(compound(PRODUCT, summed(others), shared))
         else:  # As it was written, it may be shared with another row.
             joined.append(Formula({first[shared.key]: formula.parts[first[shared.key]]}))

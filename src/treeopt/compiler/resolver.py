@@ -63,15 +63,18 @@ class Resolver:
         self._parts: dict[Term, Part | Formula] = {}
         self._requirements: dict[Constraint, list[Requirement]] = {}
         self.derived: dict[int, Formula] = {}  # by feature or copy, of features that are not
-        self.relations = space.relations
-        for relation in self.relations:
-            if relation.feature is not None:
-                self.derived[relation.feature] = self.formula(relation.expression)
+        self._relate(space.relations)
         copies = dict(
             zip(self.tolerances.feature.tolist(), self.tolerances.copies.tolist(), strict=True)
         )
         for index in self.tolerances.derived:
             self.derived[copies[index]] = self.derived[index].renamed(copies)
+
+    def _relate(self, relations: Sequence[Relation]) -> None:
+        self.relations = tuple(relations)
+        for _, feature, expression, *_ in relations:
+            if feature is not None and expression is not None:
+                self.derived[feature] = self.formula(expression)
 
     def formula(self, expression: Expression) -> Formula:
         """A derived feature is replaced by what it is derived from."""
@@ -156,8 +159,11 @@ class Resolver:
         """The same terms, in a problem where only some of the relations hold."""
         other = copy.copy(self)
         dropped = {own.feature for own in self.relations} - {own.feature for own in relations}
-        other.relations = tuple(relations)
         other.derived = {index: own for index, own in self.derived.items() if index not in dropped}
+        if dropped:  # Their formulas stand in for them in whatever has been resolved.
+            other._parts = {t: own for t, own in self._parts.items() if not isinstance(t, Function)}
+            other._requirements = {}
+        other._relate(relations)
         return other
 
     def _scenario(self, index: int, expression: Expression) -> Formula:
@@ -261,6 +267,10 @@ class Resolver:
         if name in ("minimum", "maximum", "abs"):
             operands += [first.times(-1.0)] * (name == "abs")
             return (least if name == "minimum" else greatest)(operands)
+        if name == "*" and not (first.parts and last.parts):  # as when a coefficient is 0
+            return summed(
+                [first.times(last.constant) if first.parts else last.times(first.constant)]
+            )
         if name == "*" and first.key != last.key:
             return compound(PRODUCT, first, last)
         if name == "/":

@@ -5,6 +5,7 @@ two rows keep its formula between the ends of its cell, and its value is compute
 """
 
 import math
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from treeopt.compiler.formulas import (
 )
 from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.layout import Layout
+from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
@@ -29,7 +31,7 @@ from treeopt.problem.cells import finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
 from treeopt.problem.graph import appended
 from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
-from treeopt.problem.ranges import HUGE, whole_ranges
+from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
 from treeopt.problem.structure import Points, Problem
 
 _KEPT_OFF = 10.0**-WRITTEN_DIGITS
@@ -103,6 +105,8 @@ def tying(
     low, high = narrower.cells.low[own], narrower.cells.high[own]
     is_open = narrower.allowed[own] & ~np.isnan(low)
     is_read = has_slope(problem)[feature] or feature in layout.derived_parts
+    # A context gives a value, and not just a cell, that the other parts must make up.
+    is_read |= feature in layout.held and not formula.features.issubset(layout.held)
     if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
     else:
@@ -182,7 +186,13 @@ def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> t
         return 0.0, 0.0
     allowed = problem.allowed & (numbers | ~has_number[layout.cell_feature])
     rows = formula_rows(layout, [formula])
-    ranges = whole_ranges(problem._replace(allowed=allowed, rows=rows))
+    earlier = _earlier_rows(layout, feature, formula)
+    ends = np.full((2, len(rows.constant)), [[-np.inf], [np.inf]])
+    for row, index in earlier.items():  # A total may keep off 0 though each of its parts does not.
+        is_own = allowed & numbers & (layout.cell_feature == index)
+        if is_own.any():
+            ends[:, row] = problem.cells.low[is_own].min(), problem.cells.high[is_own].max()
+    ranges = Ranges(problem._replace(allowed=allowed, rows=rows), Graph(rows, {}), *ends.tolist())
     name = layout.name_of(feature)
     for operation in rows.operations:
         row, curve = operation.operands[-1], operation.curve
@@ -197,7 +207,10 @@ def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> t
             fault, floor = f"{operation.text} is taken of numbers down to {low:g}", curve.least
         else:
             continue
-        read = [layout.name_of(int(index)) for index in ranges.varied[row]]
+        # A deviation may pass the bounds, so those of a total do not keep it from 0.
+        is_total = row in earlier and earlier[row] < len(layout.space.names)
+        varied = [earlier[row]] if is_total else ranges.varied[row].tolist()
+        read = [layout.name_of(index) for index in varied]
         cure = (
             f"bounds={{{read[0]!r}: (low, None)}} with low above {floor:g}"
             if len(read) == 1
@@ -214,6 +227,17 @@ def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> t
             f"`data`, or finite `bounds` for {parts}."
         )
     return ranges.low[0], ranges.high[0]
+
+
+def _earlier_rows(layout: Layout, feature: int, formula: Formula) -> dict[int, int]:
+    """The features that are derived before one, by the row of a formula that equals each."""
+    lowering, rows = Lowering(1), {}
+    lowering.write(0, formula)
+    for index in takewhile(lambda index: index != feature, layout.derived):
+        own = layout.derived[index]
+        if (row := 0 if own.key == formula.key else lowering.row_of(own)) is not None:
+            rows[row] = index
+    return rows
 
 
 def _is_single(layout: Layout, feature: int, formula: Formula) -> bool:

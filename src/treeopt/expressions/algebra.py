@@ -121,15 +121,15 @@ class Expression:
         return Expression(items, self.constant)
 
     def at(self, columns: Any) -> Any:
-        """An expression of features alone, where `columns[name]` has each one's values."""
-        total: Any = 0.0
+        """An expression of features alone, which are named by their places in `columns`."""
+        total: Any = 0.0 if self._count else np.zeros(len(columns[0]))
         with np.errstate(all="ignore"):
             for term, coefficient in self.terms.items():
                 if isinstance(term, Function):
                     function = getattr(np, _UFUNCS.get(term.name, term.name))
-                    total = total + coefficient * function(
-                        *(own.at(columns) for own in term.operands)
-                    )
+                    # A plain number, unlike an array, leaves float32 as it is.
+                    operands = (o.at(columns) if o._count else o.constant for o in term.operands)
+                    total = total + coefficient * function(*operands)
                 else:
                     total = total + coefficient * columns[term.name]  # type: ignore[union-attr]
         return total + self.constant
@@ -475,6 +475,8 @@ def _joined(kind: type[_Joined], *sides: Any) -> Constraint:
 
 def _bracketed(constraint: Constraint, models: ModelNames) -> str:
     text = constraint.describe(models)
+    if isinstance(getattr(constraint, "left", None), Indicator) and text.endswith(" >= 1"):
+        return text.removesuffix(" >= 1")  # as `as_condition` made it
     return f"({text})" if isinstance(constraint, Comparison | _Joined) else text
 
 

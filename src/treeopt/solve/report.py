@@ -58,7 +58,10 @@ def summarise(result: "Result", standing: Standing, ends: np.ndarray) -> Summary
 def _features(result: "Result", background: Background, x: np.ndarray) -> tuple[Table, list[str]]:
     """A table of the features that were decided, and a note for each group of the others."""
     names = background.space.names
-    was = dict(zip(*(part.tolist() for part in background.origin), strict=True))
+    measured, values = (part.tolist() for part in background.origin)
+    was = dict(zip(measured, values, strict=True))
+    if not np.array_equal([was[index] for index in measured], values, equal_nan=True):
+        was = {}  # Distances from several rows have no one input that came before.
     groups = _feature_groups(result, background, x, was)
     shown, origin = groups.pop("shown"), x.copy()
     origin[list(was)] = list(was.values())

@@ -49,10 +49,10 @@ class Arithmetic:
         rows = np.empty((2, len(self._names)), object)
         for row, column in np.ndindex(rows.shape):
             rows[row, column] = FeatureExpression(_OTHER_ROW if row else column)
-        table = pd.DataFrame(rows, columns=self._stored) if self._stored else rows
+        table = self._as_table(rows)
         for name, step in steps:
             try:
-                table = step.func(table, **step.kw_args or {}) if step.func else table
+                table = _applied(step, table)
                 self._columns, second = (
                     [*map(as_operand, row)] for row in np.asarray(table, object)
                 )
@@ -66,6 +66,33 @@ class Arithmetic:
         self._made = list(getattr(table, "columns", [None] * len(self._columns)))
         # The input that each column passes on as it is, or None.
         self._passed: list[Any] = [getattr(own, "name", None) for own in self._columns]
+        self._check_on_numbers()
+
+    def _check_on_numbers(self) -> None:
+        """Some methods, such as `round` and `fillna`, leave a table of expressions as it is."""
+        count, (name, step) = len(self._names), self._steps[-1]
+        rows = np.random.default_rng(0).lognormal(0.0, 2.0, (_PROBES, count))
+        if not self._agrees(rows * np.where(np.arange(_PROBES) % 4, 1.0, -1.0)[:, None]).all():
+            raise refusal(
+                step, name, _NO_ARITHMETIC.format("it treats numbers in a way of its own")
+            )
+        # An input may be missing only if that makes the columns that read it missing too.
+        self._keeps_missing = self._agrees(np.where(np.eye(count), np.nan, rows[1]), True)
+
+    def _agrees(self, rows: np.ndarray, counts_missing: bool = False) -> np.ndarray:
+        """For each row, whether the functions give what the formulas do."""
+        traced = np.column_stack([own.at(rows.T) for own in self._columns])
+        table = self._as_table(rows.copy())
+        try:
+            for _, step in self._steps:
+                table = _applied(step, table)
+            is_same = np.isclose(np.asarray(table, float), traced, equal_nan=True)
+        except Exception:
+            return np.zeros(len(rows), bool)
+        return (is_same | (~np.isfinite(traced) & (not counts_missing))).all(axis=1)
+
+    def _as_table(self, rows: np.ndarray) -> Any:
+        return pd.DataFrame(rows, columns=self._stored) if self._stored else rows
 
     def given_after(self) -> Given:
         """What the user has told, for the steps that follow."""
@@ -105,6 +132,8 @@ class Arithmetic:
                     )
                 accepts = part.accepts_missing and own.accepts_missing
                 features[index] = part._replace(dropped=False, accepts_missing=accepts)
+        for index in np.flatnonzero(~self._keeps_missing).tolist():
+            features[index] = features[index]._replace(accepts_missing=False)
         derived = tuple(self._derived(*own) for own in made)
         names = distinct([str(own.feature.name) for own in derived])
         derived = tuple(
@@ -145,6 +174,13 @@ class Arithmetic:
         return {index: own for index, at in places if (own := table.categories(at)) is not None}
 
 
+def _applied(step: Any, table: Any) -> Any:
+    """A step's own `transform` would check the table for numbers."""
+    table = np.asarray(table) if step.validate else table
+    return step.func(table, **step.kw_args or {}) if step.func else table
+
+
+_PROBES = 32
 _OTHER_ROW = "another row"
 _NO_ARITHMETIC = (
     "its function is neither a monotone map of each column nor arithmetic on columns ({}). Apply "
