@@ -35,7 +35,9 @@ MEMBERS = {
     "forest": lambda: sk.RandomForestClassifier(**FEW),
     "boosting": lambda: sk.GradientBoostingClassifier(**FEW, learning_rate=0.5),
     "exponential": lambda: sk.GradientBoostingClassifier(**FEW, loss="exponential"),
-    "adaboost": lambda: sk.AdaBoostClassifier(DecisionTreeClassifier(max_depth=3), n_estimators=4),
+    "adaboost": lambda: sk.AdaBoostClassifier(
+        DecisionTreeClassifier(max_depth=3), n_estimators=4, random_state=0
+    ),
     "bagged": lambda: sk.BaggingClassifier(MEMBERS["boosting"](), 2, random_state=0),
     "voting": lambda: sk.VotingClassifier(
         named("xgboost", "forest"), voting="soft", weights=[1, 3]
@@ -61,6 +63,11 @@ def calibrated(model, method="sigmoid", cv=2, **options):
     if method == "temperature":
         pytest.importorskip("sklearn", minversion="1.8")
     return CalibratedClassifierCV(model, method=method, cv=cv, **options)
+
+
+def thresholded(fitted, **options):
+    pytest.importorskip("sklearn", minversion="1.6")  # from which it needs no fitting itself
+    return FixedThresholdClassifier(fitted, **options)
 
 
 def rows(n_classes=2):
@@ -152,17 +159,18 @@ def test_voting_of_frozen_members_with_labels_of_their_own(member, labels):
 
 def test_sums_of_regressors():
     X, y = sample(missing=True)
-    tree, counts = (
-        DecisionTreeRegressor(max_depth=3),
-        lgb.LGBMRegressor(**LIGHT, objective="poisson"),
-    )
+    # Both compare in float32. Enumeration would miss the inputs between nearly equal thresholds.
+    tree = DecisionTreeRegressor(max_depth=3, random_state=0)
+    counts = TransformedTargetRegressor(tree, func=np.log, inverse_func=np.exp)
     plain = [("tree", tree), ("gone", "drop"), ("boosted", xgb.XGBRegressor(**FEW, n_jobs=1))]
     linked = [("tree", tree), ("counts", counts)]
     against = sk.StackingRegressor(linked, LinearRegression(), cv=2).fit(X, np.exp(y))
     against.final_estimator_.coef_ *= [1, -1]
-    roots = TransformedTargetRegressor(sk.VotingRegressor(linked), func=np.exp, inverse_func=np.log)
+    roots = TransformedTargetRegressor(
+        sk.VotingRegressor(linked), func=np.sqrt, inverse_func=np.square
+    )
     stacked = sk.StackingRegressor(plain, SGDRegressor(random_state=0), cv=2).fit(X, y + 5)
-    for model in (stacked, against, roots.fit(X, y)):
+    for model in (stacked, against, roots.fit(X, np.exp(y))):
         case = Case(model, X, is_linear=model is stacked)
         check(case, steps=4)
         check_counterfactuals(case, steps=4)
@@ -191,7 +199,7 @@ def test_a_threshold_near_one(threshold):
     soft = expit(np.linspace(14.2, 14.8, len(x)))
     weights = np.concatenate([1 - soft, soft]) * 1e9
     inner = sure(25).fit(np.vstack([x, x]), np.repeat([0, 1], len(x)), sample_weight=weights)
-    model = FixedThresholdClassifier(inner, threshold=threshold)
+    model = thresholded(inner, threshold=threshold)
     assert 0 < model.predict(x).sum() < len(x)
     for label, sense, best in [(1, "min", np.min), (0, "max", np.max)]:
         wanted = [treeopt.predicts(model, label)]
@@ -204,7 +212,7 @@ def test_a_probability_on_the_threshold_is_positive(positive):
     x = np.repeat(np.arange(5), 4)[:, None]
     y = np.where(np.tile(np.arange(4), 5) < x[:, 0], "yes", "no")
     tree = DecisionTreeClassifier().fit(x, y)
-    model = FixedThresholdClassifier(tree, threshold=0.75, pos_label=positive)  # needs no fitting
+    model = thresholded(tree, threshold=0.75, pos_label=positive)
     for label, sense, best in [("yes", "min", np.min), ("no", "max", np.max)]:
         wanted = [treeopt.predicts(model, label)]
         result = treeopt.optimize(treeopt.feature(0), sense, data=x, constraints=wanted)
