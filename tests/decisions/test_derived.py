@@ -205,6 +205,27 @@ def test_a_ratio_that_is_best_all_along_a_ray_is_proved(seed):
     assert result.stats.nodes < 1000
 
 
+@pytest.mark.parametrize("case", ["cost", "least", "reordered"])
+def test_a_product_that_is_best_all_along_a_curve_is_proved(case):
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (200, 2)), columns=[*"bc"])
+    table = table.assign(area=table.b * table.c)
+    model = MODELS["lightgbm"]().fit(table, 9.0 * (table.area > 20) + np.sin(table.b))
+    own, area, predicted = prediction(model), f("area"), model.predict(table)
+    objective, constraints, values = {
+        "cost": (own - area / 9, [], predicted - table.area / 9),
+        "least": (-area, [own >= 7], -table.area[predicted >= 7]),
+        "reordered": (
+            own + area,
+            [2 * f("c") * f("b") <= 60],
+            (predicted + table.area)[table.area <= 30],
+        ),
+    }[case]
+    result = treeopt.optimize(objective, data=table, constraints=constraints, time_limit=20)
+    assert result.status == "optimal"
+    assert result.value >= values.max()
+    assert result.stats.nodes < 1000
+
+
 def test_a_derived_feature_is_missing_where_a_part_is():
     table = pd.concat([PARTS, PARTS.assign(a=np.nan)[::3], PARTS.assign(b=np.nan)[::5]])
     table = engineered(table).drop(columns=["area", "log_a"])

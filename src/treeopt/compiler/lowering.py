@@ -38,6 +38,7 @@ class Lowering:
         self._rows: dict[object, int] = {}
         self._operations: dict[object, Operation] = {}
         self._lowered: dict[Part, Formula] = {}
+        self._products: dict[object, Formula] = {}  # by their factors, in either order
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -89,7 +90,19 @@ class Lowering:
             if part not in self._lowered:
                 self._lowered[part] = _distance(part)
             return self._lowered[part]
+        if isinstance(part, Compound) and part.kind == PRODUCT:
+            return self._product(part)
         return _linked(part) if isinstance(part, ModelOutput) else Formula({part: 1.0})
+
+    def _product(self, product: Compound) -> Formula:
+        """Make `a * b` and `2 * b * a` one operation, so that a limit on one bears on the other."""
+        factors, scale = product.formulas, 1.0
+        for place, own in enumerate(factors):
+            if len(own.parts) == 1 and not own.constant:
+                ((part, coefficient),) = own.parts.items()
+                factors[place], scale = Formula({part: 1.0}), scale * coefficient
+        key = frozenset(own.key for own in factors)
+        return self._products.setdefault(key, compound(PRODUCT, *factors)).times(scale)
 
 
 def _linked(output: ModelOutput) -> Formula:

@@ -29,10 +29,10 @@ from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDIN
 from treeopt.errors import InputError
 from treeopt.problem.cells import finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
-from treeopt.problem.graph import appended
-from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
+from treeopt.problem.graph import appended, is_nonlinear
+from treeopt.problem.operations import PRODUCT, QUOTIENT, Operation, apply
 from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
-from treeopt.problem.structure import Points, Problem
+from treeopt.problem.structure import Points, Problem, Rows
 
 _KEPT_OFF = 10.0**-WRITTEN_DIGITS
 
@@ -63,7 +63,25 @@ def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[T
     if not formulas:
         return problem, tuple(ties)
     more = formula_rows(layout, formulas)
-    return problem._replace(rows=appended(problem.rows, more)), tuple(ties)
+    return problem._replace(rows=_with_shared_products(appended(problem.rows, more))), tuple(ties)
+
+
+def _with_shared_products(rows: Rows) -> Rows:
+    """Make equal products of linear rows one, so that a tie's limit bears on the objective too."""
+    is_linear, operations = ~is_nonlinear(rows), dict[object, Operation]()
+    for own in rows.operations:
+        key: object = object()
+        if own.kind == PRODUCT and is_linear[list(own.operands)].all():
+            key = frozenset(b"".join(a[row].tobytes() for a in rows[:4]) for row in own.operands)
+        first = operations.get(key, own._replace(uses=()))
+        operations[key] = first._replace(uses=first.uses + own.uses)
+    shared = rows._replace(operations=tuple(operations.values()))
+    # An operand that nothing reads any more would count as a constraint, so it is made to hold.
+    is_left = rows.is_operand & ~shared.is_operand
+    for array in shared[:4]:
+        array[is_left] = 0.0
+    shared.constant[is_left] = 1.0
+    return shared
 
 
 def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray]:
