@@ -18,7 +18,7 @@ from treeopt.core.tolerances import (
     SOLVER_FEASIBILITY,
     SUM_ROUNDING,
 )
-from treeopt.errors import InputError, SolverError
+from treeopt.errors import SolverError
 from treeopt.problem.bounds import row_top
 from treeopt.problem.cells import cell_mask, has_slope
 from treeopt.problem.forest import evaluate, scores_at
@@ -126,11 +126,6 @@ def as_answer(task: Task, outcome: Outcome, checked: Checked | None) -> Answer:
     if checked is None:
         return Answer(outcome.status, math.nan, bound, None, None, *counts)
     value = float(checked.value[0])
-    if math.isinf(value):
-        raise InputError(
-            "The objective overflows at some allowed inputs. Narrow the `bounds` of what its "
-            "powers or exponentials are taken of."
-        )
     if outcome.status == Status.OPTIMAL or objective.sign * value > objective.sign * bound:
         bound = value
     point, box = checked.points.at(0), checked.box.at(0)

@@ -1,10 +1,11 @@
 """The main call."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from treeopt.core.run import Run, Status
-from treeopt.errors import Interrupted, NoSolutionError
+from treeopt.errors import InputError, Interrupted, NoSolutionError
 from treeopt.problem.solver import Solver
 from treeopt.solve.answers import Answer
 from treeopt.solve.background import Background
@@ -131,6 +132,11 @@ def conclude(
     task: Task, answer: Answer, solver: Solver, run: Run, seconds: dict[str, float]
 ) -> Result:
     """The result for an answer, or the error that says why there is none."""
+    if math.isinf(answer.value):
+        raise InputError(
+            "The objective overflows at some allowed inputs. Narrow the `bounds` of what its "
+            "powers or exponentials are taken of."
+        )
     result = None
     if answer.point is not None:
         background = Background(task, Trials(solver, run.threads))
