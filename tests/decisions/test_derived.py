@@ -132,12 +132,15 @@ def test_a_window_is_safe_with_its_derived_features_recomputed():
     model, table = fitted(1, "float64")
     level = np.quantile(model.predict(table), 0.6)
     safe = treeopt.window(
-        [prediction(model) >= level, f("total") <= 17], data=table, derived=DECLARED, fixed={"c": 1}
+        [prediction(model) >= level, f("total") <= 17],
+        data=table,
+        derived=DECLARED,
+        fixed={"c": 1},
+        gap=0.3,
     )
     sides = (np.linspace(safe.ranges[name].low, safe.ranges[name].high, 60) for name in "ab")
     inside = engineered(pd.DataFrame(itertools.product(*sides, [1.0]), columns=[*"abc"]))
-    assert safe.status == "optimal"
-    assert safe.width > 0.05
+    assert 0.2 < safe.width <= safe.bound <= 1.3 * safe.width
     assert model.predict(inside).min() >= level
     assert inside.total.max() == pytest.approx(safe.ranges["total"].high)
     assert inside.total.max() <= 17
