@@ -128,6 +128,22 @@ def test_a_deviation_that_ends_exactly_on_a_threshold_counts_as_the_model_has_it
     assert treeopt.optimize(model, sense, **options).value == pytest.approx(best, abs=1e-9)
 
 
+def test_a_softmax_probability_deviates_with_a_ratio():
+    table = engineered(PARTS * 1.0)[["a", "b", "ratio"]]
+    classes = np.digitize(np.sin(3 * table.ratio) + table.b / 9, [0.3, 1.0])
+    model = xgboost.XGBClassifier(n_estimators=3, max_depth=2, n_jobs=1).fit(table, classes)
+    result = treeopt.optimize(model, data=table, output=1, tolerance="8%", threads=1)
+
+    def worst(a, b):
+        shares = np.array([*itertools.product(np.linspace(0.92, 1.08, 21), repeat=2)])
+        seen = pd.DataFrame((np.c_[a, b][:, None] * shares).reshape(-1, 2), columns=["a", "b"])
+        chances = model.predict_proba(seen.assign(ratio=seen.a / seen.b))[:, 1]
+        return chances.reshape(len(a), -1).min(axis=1)
+
+    assert result.value == worst([result.x["a"]], [result.x["b"]])[0]
+    assert result.value >= worst(table.a[::4], table.b[::4]).max()
+
+
 def test_a_window_is_safe_with_its_derived_features_recomputed():
     model, table = fitted(1, "float64")
     level = np.quantile(model.predict(table), 0.6)

@@ -96,11 +96,11 @@ def formula_rows(layout: Layout, formulas: Sequence[Formula]) -> Rows:
     return _written(layout, lowering)
 
 
-def is_level(formula: Formula, is_choice: bool) -> bool:
+def is_level(formula: Formula, is_operand: bool) -> bool:
     """Whether a row holds the formula as one prediction's level. An operand holds no softmax."""
     if not formula.is_one_output:
         return False
-    return not is_choice or next(iter(formula.outputs)).plain.softmax is None
+    return not is_operand or next(iter(formula.outputs)).plain.softmax is None
 
 
 def _written(layout: Layout, lowering: Lowering) -> Rows:

@@ -5,6 +5,7 @@ import numpy as np
 from treeopt.compiler.formulas import Formula
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
+from treeopt.compiler.rows import is_level
 
 
 class Objective:
@@ -44,6 +45,7 @@ class Linked(Objective):
 
 
 def as_objective(layout: Layout, formula: Formula, sign: float) -> Objective:
-    if formula.is_one_output:
+    # With derived features, the worst case may be the least of several rows, which are operands.
+    if is_level(formula, is_operand=bool(layout.tolerances.derived)):
         return Linked(formula, sign, LinkedScore(layout, formula.times(sign)))
     return Objective(formula, sign, formula.times(sign))

@@ -203,6 +203,8 @@ class _RobustSearch:
         """
         assert found.point is not None
         cell = found.point.cell
+        if self._followers.any and self._worst_cases(node, cell) is None:
+            return None  # They have no local search, so the exact cases come first.
         worst = {
             row: adversary.local_worst(_seeming_case(node, row, cell))
             for row, adversary in node.adversaries.items()
@@ -262,7 +264,7 @@ class _RobustSearch:
         is_candidate = (old.cell != new.cell) & self._layout.is_read
         is_candidate[[*self._layout.tolerances.copies, *self._layout.derived]] = False
         features = np.flatnonzero(is_candidate)
-        if len(node.more) == _MOST_POLICIES:
+        if not len(features) and len(node.more) >= _MOST_POLICIES:
             raise SolverError(
                 "The worst case could not be settled: it changes too often within one cell. Give "
                 "the features that enter products or ratios a `step`, or use a smaller `tolerance`."

@@ -97,10 +97,10 @@ class Judge:
     def _row_holds(self, row: int, allowed: np.ndarray, ends: np.ndarray, clock: Clock) -> bool:
         limit, constant = self.task.row_limits[row - 1], self.problem.rows.constant[row]
         # Below this, the model's own rounding decides. The search maximises `constant - row`.
+        # Either-or has that rounding in the rows of its choices, whose limits come last.
         limits = (limit, *self.task.row_limits[len(self.task.requirements) :])
-        doubt = 2 * max(own.for_link + own.for_sums for own in limits) + SUM_ROUNDING * abs(
-            constant
-        )
+        doubt = 2 * max(own.for_link + own.for_sums for own in limits)
+        doubt += SUM_ROUNDING * abs(constant)
         adversary = self._adversaries[row]
         for is_quick in (True, False):
             run = Run(clock, self._threads, cutoff=constant - doubt, first_feasible=is_quick)

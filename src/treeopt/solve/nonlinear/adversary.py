@@ -78,7 +78,7 @@ class NonlinearAdversary:
                 return None
             point, followers = found.point, self._followers
             if followers.any:
-                point.x[followers.parts] = values = self._deepest(point)
+                point.x[followers.parts] = values = self._deepest(point, clock or Clock())
                 place = followers.places(self._user_x, point.cell, values)
                 reached = followers.following(self._user_x, point.cell, place)
                 # The solver may take a value on a threshold to lie on its other side.
@@ -91,7 +91,7 @@ class NonlinearAdversary:
 
     def search(self, run: Run, allowed: np.ndarray, low: np.ndarray, high: np.ndarray) -> Outcome:
         """Maximise minus the row over some cells, with each feature's number within its ends."""
-        rows = scaled(self.problem.rows, [0], -1.0)
+        rows = scaled(self.problem.rows, [0], -1.0)  # Only row 0 can hold a softmax.
         rows = rows._replace(softmax=tuple(t._replace(sign=-t.sign) for t in rows.softmax))
         problem = self._within(self.problem._replace(rows=rows), allowed, low, high)
         found = NonlinearSolver(WithoutOutliers(Search())).prepare(problem).solve(run)
@@ -100,8 +100,9 @@ class NonlinearAdversary:
         return found
 
     def local_worst(self, cell: np.ndarray) -> np.ndarray:
-        if self._followers.any:  # No move of one copy alone keeps the ties.
-            return self.worst(cell)  # type: ignore[return-value]
+        """With followers, `worst` must have been found: no move of one copy keeps the ties."""
+        if self._followers.any:
+            return self._worst[self._key(cell)].cell
         moved = self._tangent(cell).local_worst(cell)
         return (cell, moved)[int(self.levels(np.stack((cell, moved))).argmin())]
 
@@ -119,7 +120,7 @@ class NonlinearAdversary:
     def _key(self, cell: np.ndarray) -> bytes:
         return np.packbits(self._plain.deviations(cell)).tobytes()
 
-    def _deepest(self, found: Points) -> np.ndarray:
+    def _deepest(self, found: Points, clock: Clock) -> np.ndarray:
         """Values of the parts that keep the derived copies as far within their cells as can be."""
         worst = found.cell
         blank = scaled(
@@ -134,7 +135,9 @@ class NonlinearAdversary:
         solver = NonlinearSolver(Search()).prepare(
             problem._replace(rows=with_minimum(rows, 0, ties))
         )
-        deepest = solver.solve(Run(gap=_DEPTH_GAP)).point or found
+        if (outcome := solver.solve(Run(clock, gap=_DEPTH_GAP))).status == Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        deepest = outcome.point or found
         parts, cells = self._followers.parts, problem.cells
         low, high, values = cells.low[worst[parts]], cells.high[worst[parts]], deepest.x[parts]
         # Only the very end of a tolerance may reach a threshold.
