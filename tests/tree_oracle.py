@@ -5,15 +5,23 @@ from itertools import combinations
 
 import numpy as np
 
+import treeopt
+
+
+def estimator(criterion, **parameters):
+    if criterion == "squared_error":
+        return treeopt.OptimalTreeRegressor(**parameters)
+    return treeopt.OptimalTreeClassifier(criterion=criterion, **parameters)
+
 
 def leaf_loss(y, weights, criterion):
     if criterion == "squared_error":
-        y = y - y[0]
+        y = y - y[weights.argmax()]
         return weights @ (y - np.average(y, weights=weights)) ** 2
-    totals = np.bincount(y, weights)
+    totals = np.sort(np.bincount(y, weights))
     if criterion == "gini":
-        return totals @ (totals.sum() - totals) / totals.sum()
-    return totals.sum() - totals.max()
+        return 2 * totals[1:] @ totals[:-1].cumsum() / totals.sum()
+    return totals[:-1].sum()
 
 
 def every_split(column, is_category):
@@ -64,7 +72,8 @@ def brute_force(
                 for on_left, on_right in shares:
                     one, other = best(left, depth - 1, on_left), best(right, depth - 1, on_right)
                     options.append((one[0] + other[0] + alpha, one[1] + other[1] + 1))
-        return min(options, key=lambda option: (round(option[0], 11), option[1]))
+        least = min(options)[0] * (1 + 1e-11)
+        return min((option for option in options if option[0] <= least), key=lambda o: o[::-1])
 
     return best(frozenset(range(len(y))), max_depth, max_leaf_nodes)
 

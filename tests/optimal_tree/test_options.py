@@ -4,19 +4,12 @@ import os
 
 import numpy as np
 import pytest
-from tree_oracle import brute_force, objective_of, random_table
+from tree_oracle import brute_force, estimator, objective_of, random_table
 
-import treeopt
 from treeopt.optimal_tree import exact, search, tables
 
 CRITERIA = ["misclassification", "gini", "squared_error"]
 SEEDS = int(os.environ.get("TREEOPT_SEEDS", "20"))
-
-
-def estimator(criterion, **parameters):
-    if criterion == "squared_error":
-        return treeopt.OptimalTreeRegressor(**parameters)
-    return treeopt.OptimalTreeClassifier(criterion=criterion, **parameters)
 
 
 def check(criterion, X, y, weights, parameters, **options):

@@ -118,6 +118,23 @@ def test_measurements_that_came_as_text_are_not_taken_for_labels(kind):
         assert OptimalTreeRegressor(1, categorical_features=chosen).fit(given, y).left_categories_
 
 
+DAYS = pd.Series(pd.date_range("2024-01-01", periods=2))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [DAYS, DAYS.dt.tz_localize("UTC"), DAYS - DAYS[0], DAYS.dt.date, DAYS.dt.to_period("D")],
+)
+def test_dates_and_durations_are_named(column):
+    table = pd.DataFrame({"size": [1, 1], "when": column})
+    fitted = OptimalTreeRegressor().fit(table.assign(when=[0, 1]), [0, 1])
+    for call in lambda: OptimalTreeRegressor().fit(table, [0, 1]), lambda: fitted.predict(table):
+        with pytest.raises(treeopt.InputError, match=r"'when' has dates.*Convert"):
+            call()
+    model = OptimalTreeRegressor(categorical_features=["when"]).fit(table, [0, 1])
+    assert model.predict(table).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("dtype", [object, "string"])
 def test_a_column_that_was_empty_may_have_text_later(dtype):
     model = OptimalTreeRegressor(2).fit(X.assign(note=pd.Series([None] * len(X), dtype=dtype)), Y)

@@ -5,6 +5,7 @@ From the top down:
 - `classifier` and `regressor` share `estimator`. `inputs` gives labels their codes, `orderings`
   turns categories and missing values into thresholds, and `dataset` turns those into ranks and
   whole numbers. The loss is the weight of the errors, or the squared error of `squares`.
+- `training` runs a solver, and runs it again where `rounding` finds those whole numbers too coarse.
 - `nodes` holds trees and their costs, `greedy` grows CART's tree, `export` hands the result back,
   and `wording` prints it.
 - `search` improves CART's tree by ever deeper exact solves. `program` is the alternative, on a

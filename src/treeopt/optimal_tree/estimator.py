@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -22,13 +23,14 @@ from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status, relative_gap
 from treeopt.errors import InputError, Interrupted
-from treeopt.optimal_tree.dataset import prepare
 from treeopt.optimal_tree.export import to_sklearn
 from treeopt.optimal_tree.inputs import encode, read_labels
-from treeopt.optimal_tree.nodes import SolvedTree, TreeProblem
 from treeopt.optimal_tree.orderings import Sample, make_orderings
 from treeopt.optimal_tree.program import solve_program
+from treeopt.optimal_tree.rounding import Part
 from treeopt.optimal_tree.search import search
+from treeopt.optimal_tree.state import UNLIMITED
+from treeopt.optimal_tree.training import Solver, Trained, train
 from treeopt.optimal_tree.wording import as_text, in_words
 from treeopt.plotting.trees import plot_tree
 
@@ -121,8 +123,8 @@ class OptimalTree(BaseEstimator, ABC):
             towards ``min_samples_leaf``.
         """
         self._validate_params()
-        clock, squared = Clock(self.time_limit), self.criterion != "misclassification"
-        if squared and self.solver != "search":
+        clock = Clock(self.time_limit)
+        if self.criterion != "misclassification" and self.solver != "search":
             raise InputError(
                 f'The mixed-integer model counts errors, and has no criterion="{self.criterion}". '
                 'Use solver="search".'
@@ -132,24 +134,26 @@ class OptimalTree(BaseEstimator, ABC):
         depth, min_rows = int(self.max_depth), self._min_rows(len(sample.targets))
         try:
             orderings = make_orderings(sample, self.categories_, depth, min_rows)
-            data, order = prepare(orderings.values, sample.targets, sample.weights, depth, squared)
-            share, alpha = float(self.min_weight_fraction_leaf), float(self.alpha)
-            problem = TreeProblem.of(data, order, min_rows, share, alpha)
-            if self.max_leaf_nodes and self.max_leaf_nodes < min(2**depth, order.shape[1]):
-                problem = problem._replace(max_splits=int(self.max_leaf_nodes) - 1)
-            baseline = problem.cost(problem.leaf(order)) or 1
-            status, tree, bound = self._solve(problem, order, baseline, clock)
+            whole = Part(
+                orderings.values,
+                sample.targets,
+                sample.weights,
+                self.criterion,
+                depth=depth,
+                max_splits=int(self.max_leaf_nodes) - 1 if self.max_leaf_nodes else UNLIMITED,
+                min_rows=min_rows,
+                min_share=float(self.min_weight_fraction_leaf),
+            )
+            status, tree, ranks, objective, bound = self._train(whole, clock)
         except KeyboardInterrupt:
             raise Interrupted from None
 
         self.tree_, self.left_categories_ = to_sklearn(
-            tree, sample, data.ranks, orderings.column, self.categories_, self._summarise
+            tree, sample, ranks, orderings.column, self.categories_, self._summarise
         )
         self.n_outputs_, self.restricted_features_ = 1, orderings.restricted
         self._had_missing = sample.incomplete
-        self.status_ = status
-        self.objective_ = tree.loss * data.grain / baseline + alpha * tree.splits
-        self.bound_ = self.objective_ if bound == problem.cost(tree) else bound / baseline
+        self.status_, self.objective_, self.bound_ = status, objective, bound
         self.gap_ = relative_gap(self.objective_, self.bound_)
         if self.status_ == Status.INTERRUPTED:
             raise Interrupted(self)
@@ -179,19 +183,13 @@ class OptimalTree(BaseEstimator, ABC):
         columns = np.ascontiguousarray(X.T)
         return Sample(columns, np.isnan(columns.max(axis=1)), targets, weights)
 
-    def _solve(
-        self, problem: TreeProblem, order: np.ndarray, baseline: int, clock: Clock
-    ) -> SolvedTree:
-        depth = problem.useful_depth(order, int(self.max_depth))
-        began = clock.elapsed
-        start = problem.cart(order, depth)
-        clock.time_limit -= clock.elapsed - began  # Building the last tree takes about as long.
+    def _train(self, whole: Part, clock: Clock) -> Trained:
+        solver: Solver = search
+        if self.solver != "search":
+            solver = partial(solve_program, backend=resolve_backend(self.solver))
         with Progress(self.progress) as progress:
-            threads = joblib.effective_n_jobs(self.n_jobs)
-            run = Run(clock, threads, progress=progress, to_user=lambda value: -value / baseline)
-            if self.solver == "search":
-                return search(problem, order, depth, start, run)
-            return solve_program(problem, order, depth, start, run, resolve_backend(self.solver))
+            run = Run(clock, joblib.effective_n_jobs(self.n_jobs), progress=progress)
+            return train(whole, float(self.alpha), solver, run)
 
     def _min_rows(self, rows: int) -> int:
         least = self.min_samples_leaf

@@ -47,8 +47,7 @@ def to_sklearn(
         if not subtree.sides:
             continue
         node["feature"] = feature = column_of[subtree.feature]
-        goes_left = ranks[subtree.feature].take(rows) <= subtree.rank
-        (left, right), sides = subtree.sides, [rows.compress(goes_left), rows.compress(~goes_left)]
+        (left, right), sides = subtree.sides, subtree.route(rows, ranks)
         if _set_split(node, sample, sides, feature in categories):
             left, right, sides = right, left, sides[::-1]
         if feature in categories:

@@ -15,6 +15,7 @@ Categories = Mapping[int, tuple[Hashable, ...]]  # the labels of each categorica
 
 _FRACTION = re.compile(r"\s*[-+]?\d*\.\d*[1-9]\d*([eE][-+]?\d+)?\s*")
 _MOST_FRACTIONS = 8  # among a column's texts; more are likelier to be measurements than labels
+_TIMES = {"date", "datetime", "datetime64", "period", "time", "timedelta", "timedelta64"}
 
 
 def read_labels(X: Any, chosen: Any) -> tuple[Any, Categories]:
@@ -40,10 +41,24 @@ def encode(X: Any, categories: Categories) -> Any:
     for position, dtype in enumerate(frame.dtypes):
         if position in categories:
             frame.isetitem(position, _codes(frame.iloc[:, position], categories[position]))
-        elif dtype == np.dtype(object):  # `pd.NA` does not convert to a float.
+        elif dtype.kind in "OmM":
             column = frame.iloc[:, position]
-            frame.isetitem(position, column.where(column.notna(), np.nan))
+            _refuse_times(column)
+            if dtype == np.dtype(object):  # `pd.NA` does not convert to a float.
+                frame.isetitem(position, column.where(column.notna(), np.nan))
     return frame
+
+
+def _refuse_times(column: Any) -> None:
+    """As numbers, times would depend on their unit, which may be another at `predict`."""
+    import pandas as pd
+
+    if column.dtype.kind in "mM" or pd.api.types.infer_dtype(column) in _TIMES:
+        raise InputError(
+            f"Column {column.name!r} has dates, times or durations, but a tree splits on numbers "
+            'and labels. Convert it, as with (column - start) / pd.Timedelta("1D") for a number of '
+            "days, or list it in categorical_features."
+        )
 
 
 def _is_refused(X: Any) -> bool:
@@ -52,10 +67,10 @@ def _is_refused(X: Any) -> bool:
 
 
 def _may_have_labels(X: Any) -> bool:
-    """Whether this is a frame, other than one of pandas with only numbers."""
+    """Whether this is an array of times, or a frame other than one of pandas with only numbers."""
     if not hasattr(X, "columns"):
-        return False
-    return not hasattr(X, "iloc") or any(dtype.kind in "OUS" for dtype in X.dtypes.to_numpy())
+        return isinstance(X, np.ndarray) and X.dtype.kind in "mM"
+    return not hasattr(X, "iloc") or any(dtype.kind in "OUSmM" for dtype in X.dtypes.to_numpy())
 
 
 def _as_frame(X: Any) -> Any:

@@ -26,6 +26,16 @@ class Subtree(NamedTuple):
     def as_leaf(self) -> "Subtree":
         return Subtree(self.leaf_loss, self.leaf_loss)
 
+    def over(self, left: "Subtree", right: "Subtree") -> "Subtree":
+        """The same split over other sides. Its `loss` stays as it is."""
+        splits, height = left.splits + right.splits + 1, max(left.height, right.height) + 1
+        return self._replace(splits=splits, height=height, sides=(left, right))
+
+    def route(self, rows: np.ndarray, ranks: np.ndarray) -> list[np.ndarray]:
+        """Those of `rows` that the split sends left, and the others."""
+        goes_left = ranks[self.feature].take(rows) <= self.rank
+        return [rows.compress(goes_left), rows.compress(~goes_left)]
+
 
 class SolvedTree(NamedTuple):
     """What a solver returns."""
@@ -46,20 +56,13 @@ class TreeProblem(NamedTuple):
     tables: Tables = NO_TABLES
 
     @classmethod
-    def of(
-        cls, data: Dataset, order: np.ndarray, min_rows: int, share: float, alpha: float
-    ) -> "TreeProblem":
-        """A leaf has `share` of the weight, and a split costs `alpha` of a single leaf's loss."""
-        # The factors with 2**-50 keep a product's rounding from crossing a whole number.
+    def of(cls, data: Dataset, min_rows: int, share: float) -> "TreeProblem":
+        """A leaf has at least `min_rows` and `share` of the weight, and splits are free."""
+        # The last factor keeps the product's rounding from crossing a whole number.
         weight = math.ceil(share * int(data.weights.sum()) * (1 - 2**-50))
-        free = (
-            cls(data, min_rows, weight, 0)
-            if data.weighted
-            else cls(data, max(min_rows, weight), 0, 0)
-        )
-        # Rounded up, so that a split that only just pays for itself is not made.
-        cost = int(min(alpha, 1.0) * free.cost(free.leaf(order)) * (1 + 2**-50)) + (alpha > 0)
-        return free._replace(split_cost=cost)
+        if data.weighted:
+            return cls(data, min_rows, weight, 0)
+        return cls(data, max(min_rows, weight), 0, 0)
 
     def cost(self, tree: Subtree) -> int:
         return tree.loss * self.data.grain + tree.splits * self.split_cost

@@ -91,7 +91,7 @@ def _by_mean(codes: np.ndarray, sample: Sample, rows: np.ndarray) -> Iterator[np
     """The labels by their mean target in these rows, or by their share of each class."""
     targets, weights = sample.targets[rows], sample.weights[rows]
     if targets.dtype.kind == "f":
-        outputs = [targets - targets[0]]
+        outputs = [targets - np.median(targets)]
     else:
         classes = np.unique(targets)
         outputs = [targets == label for label in (classes if len(classes) > 2 else classes[:1])]
@@ -119,7 +119,7 @@ def _greedy_sets(
     local = [(index, own) for index, codes in many.items() for own in _by_mean(codes, sample, rows)]
     values = np.vstack([fixed[:, rows], *(own[rows] for _, own in local)])
     data, order = prepare(values, sample.targets[rows], sample.weights[rows], 1, squared=True)
-    stump = TreeProblem.of(data, order, min_rows, 0, 0).stump(order)
+    stump = TreeProblem.of(data, min_rows, 0).stump(order)
     if not stump.sides:
         return
     goes_left = data.ranks[stump.feature] <= stump.rank

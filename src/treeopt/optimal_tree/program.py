@@ -19,6 +19,7 @@ from treeopt.optimal_tree.dataset import ROW, class_weights, partition
 from treeopt.optimal_tree.nodes import SolvedTree, Subtree, TreeProblem
 
 MAX_COEFFICIENTS = 5_000_000
+_MOST_SLACK = 0.01  # the share of a tree's cost that the solver's tolerances may add up to
 
 
 def solve_program(
@@ -40,6 +41,12 @@ def solve_program(
         raise SolverError(
             f"The tree from {backend.name} does not have the objective that the solver claims. "
             'Use solver="search", which has no tolerances.'
+        )
+    lightest = problem.data.weights.min() * problem.data.unit
+    if proved and tree.loss and slack > max(lightest, _MOST_SLACK * cost):
+        raise InputError(
+            f"The weights differ so much that {backend.name}'s tolerances hide the errors on the "
+            'lighter rows. Use solver="search".'
         )
     return SolvedTree(report.status, tree, cost if proved else min(int(bound), cost))
 
