@@ -7,7 +7,8 @@ import numpy as np
 
 from treeopt.problem.cells import cell_features
 from treeopt.problem.forest import has_inputs, restrict
-from treeopt.problem.structure import Forest, Problem, Rows, Splits
+from treeopt.problem.graph import appended
+from treeopt.problem.structure import Cells, Forest, Problem, Rows, Splits
 
 
 class Variant(NamedTuple):
@@ -78,20 +79,23 @@ def with_rows(
     offset: np.ndarray | None = None,
 ) -> Problem:
     """The problem with more constraints after its own. What is not given is 0."""
-    rows = problem.rows
-
-    def extended(own: np.ndarray, more: np.ndarray | None) -> np.ndarray:
-        return np.vstack((own, np.zeros((len(constant), own.shape[1])) if more is None else more))
-
-    rows = Rows(
-        np.append(rows.constant, constant),
-        extended(rows.weights, weights),
-        extended(rows.slope, slope),
-        extended(rows.offset, offset),
-        rows.softmax,
-        rows.operations,
+    weights, slope, offset = (
+        np.zeros((len(constant), own.shape[1])) if more is None else more
+        for own, more in zip(problem.rows[1:4], (weights, slope, offset), strict=True)
     )
-    return problem._replace(rows=rows)
+    return problem._replace(rows=appended(problem.rows, Rows(constant, weights, slope, offset)))
+
+
+def with_features(problem: Problem, cells: Cells, allowed: np.ndarray) -> Problem:
+    """The problem with more features after its own, on which nothing depends yet."""
+    own, rows = problem.cells, problem.rows
+    start = np.append(own.start, own.start[-1] + cells.start[1:]).astype(np.int32)
+    joined = Cells(start, *map(np.append, own[1:], cells[1:]))
+    zeros = np.zeros((len(rows.constant), len(allowed)))
+    rows = rows._replace(
+        slope=np.hstack((rows.slope, zeros)), offset=np.hstack((rows.offset, zeros))
+    )
+    return problem._replace(cells=joined, allowed=np.append(problem.allowed, allowed), rows=rows)
 
 
 def with_trees(problem: Problem, forest: Forest, weights: np.ndarray) -> Problem:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from treeopt.problem.operations import MAXIMUM, Operation
-from treeopt.problem.structure import Cells, Problem, Rows
+from treeopt.problem.structure import Rows
 
 
 def support(rows: Rows, roots: Iterable[int]) -> np.ndarray:
@@ -71,15 +71,3 @@ def _renumbered(rows: Rows, kept: list[int], number: dict[int, int]) -> Rows:
     softmax = tuple(own._replace(row=number[own.row]) for own in rows.softmax if own.row in number)
     constant, weights, slope, offset = (array[kept] for array in rows[:4])
     return Rows(constant, weights, slope, offset, softmax, tuple(operations))
-
-
-def with_features(problem: Problem, cells: Cells, allowed: np.ndarray) -> Problem:
-    """The problem with more features after its own, on which nothing depends yet."""
-    own, rows = problem.cells, problem.rows
-    start = np.append(own.start, own.start[-1] + cells.start[1:]).astype(np.int32)
-    joined = Cells(start, *map(np.append, own[1:], cells[1:]))
-    zeros = np.zeros((len(rows.constant), len(allowed)))
-    rows = rows._replace(
-        slope=np.hstack((rows.slope, zeros)), offset=np.hstack((rows.offset, zeros))
-    )
-    return problem._replace(cells=joined, allowed=np.append(problem.allowed, allowed), rows=rows)

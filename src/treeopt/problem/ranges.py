@@ -40,7 +40,7 @@ class Graph:
     def __init__(self, rows: Rows, chosen: Mapping[int, int]) -> None:
         """`chosen` has, by operation, the row that is taken to be the maximum."""
         self.operations, self.chosen = list(rows.operations), chosen
-        self.required = np.flatnonzero(~rows.is_operand)[1:].tolist()
+        self.required = rows.required
         # The directions, 1 for up and -1 for down, in which each row may be wanted.
         wanted: dict[int, set[float]] = {row: {1.0} for row in (0, *self.required)}
         self.live: list[int] = []

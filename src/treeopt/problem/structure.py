@@ -85,6 +85,11 @@ class Rows(NamedTuple):
             is_operand[list(operation.operands)] = True
         return is_operand
 
+    @property
+    def required(self) -> list[int]:
+        """The rows that must be at least 0."""
+        return np.flatnonzero(~self.is_operand)[1:].tolist()
+
 
 class Problem(NamedTuple):
     """Choose one allowed cell, and an input within it, for each feature."""

@@ -128,7 +128,7 @@ class _ChangeSearch:
             rows.weights[change.operands],
             rows.constant[change.operands],
         )
-        required = extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist())
+        required = extracted(rows, rows.required)
         empty = scaled(extracted(rows, change.operands[:1]), [0], 0.0)
         self._problem = problem._replace(rows=appended(empty, required))
         self._local_search = LocalSearch(problem._replace(rows=empty))
@@ -230,7 +230,7 @@ class _ChangeSearch:
         problem, change = self._problem, self._link.change
         feature, required = (
             cell_features(problem.cells),
-            np.flatnonzero(~problem.rows.is_operand)[1:],
+            problem.rows.required,
         )
         movable = np.flatnonzero(problem.allowed & ~has_slope(problem)[feature])
         value = float(change(*self._levels(point.cell)))

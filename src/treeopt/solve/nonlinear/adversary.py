@@ -129,7 +129,7 @@ class NonlinearAdversary:
         allowed = cell_mask(self.problem.cells, worst)
         problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
         rows = problem.rows
-        ties = np.flatnonzero(~rows.is_operand)[1:].tolist()
+        ties = rows.required
         for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):
             rows = scaled(rows, [row], 1 / (size or 1.0))
         solver = NonlinearSolver(Search()).prepare(
@@ -173,7 +173,7 @@ class NonlinearAdversary:
                 rows = rows._replace(
                     slope=rows.slope * ~is_held, offset=rows.offset + rows.slope * value
                 )
-            own = extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist())
+            own = extracted(rows, rows.required)
             problem = problem._replace(rows=appended(problem.rows, own))
         within = narrowed(restrict(problem._replace(allowed=allowed), allowed), low, high)
         assert within is not None

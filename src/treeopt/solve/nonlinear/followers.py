@@ -9,7 +9,8 @@ from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import computed, deviation_ties
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE
 from treeopt.problem.cells import locate
-from treeopt.problem.graph import extracted, with_features
+from treeopt.problem.edit import with_features
+from treeopt.problem.graph import extracted
 from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Cells, Problem, Rows
 from treeopt.solve.adversary import Policy
@@ -132,7 +133,7 @@ class Followers:
         offset[:, chosen] = rows.slope[:, seen] * (factor * units.origin[feature[chosen]] + shift)
         offset[:, chosen] += rows.offset[:, seen]
         rows = rows._replace(slope=slope, offset=offset)
-        return problem, extracted(rows, np.flatnonzero(~rows.is_operand)[1:].tolist()), first
+        return problem, extracted(rows, rows.required), first
 
     @cached_property
     def _chosen_ties(self) -> tuple[Problem, np.ndarray]:

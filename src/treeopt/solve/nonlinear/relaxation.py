@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.problem.graph import is_nonlinear, with_features
+from treeopt.problem.edit import with_features
+from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.ranges import Graph, Ranges
 from treeopt.problem.structure import Cells, Points, Problem, Rows
 from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, capped, side_of

@@ -56,7 +56,7 @@ class NonlinearSolver:
         """Parts that cover the problem, in which no divisor is 0 and every curve is finite."""
         ranges = whole_ranges(problem)
         whole = Part.of(problem, ranges.low.copy(), ranges.high.copy())
-        for row in np.flatnonzero(~problem.rows.is_operand)[1:].tolist():
+        for row in problem.rows.required:
             whole.low[row] = max(whole.low[row], 0.0)
         parts = [whole]
         for operation in problem.rows.operations:
