@@ -59,6 +59,11 @@ class Lowering:
                 own = self._operations[part]
                 self._operations[part] = own._replace(uses=(*own.uses, (row, coefficient)))
 
+    def extend(self, formulas: Sequence[Formula]) -> None:
+        """Add a row for each formula. Their new operands come after all of these."""
+        for row, formula in [(self._new_row(), formula) for formula in formulas]:
+            self.write(row, formula)
+
     def write_choice(self, row: int, options: Sequence[Sequence[int]]) -> None:
         """Make a row at least 0 exactly if all the rows of some option are."""
         operands = []

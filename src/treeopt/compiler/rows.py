@@ -1,5 +1,6 @@
 """Writing formulas as the rows of a problem, through the models' links."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -23,6 +24,7 @@ from treeopt.core.tolerances import (
 from treeopt.errors import InputError
 from treeopt.model.outputs import combinations
 from treeopt.problem.cells import finite_extent
+from treeopt.problem.graph import appended
 from treeopt.problem.ranges import carried_errors
 from treeopt.problem.structure import Problem, Rows
 
@@ -51,35 +53,34 @@ class RowLimit(NamedTuple):
 
 def build_rows(
     layout: Layout,
+    lowering: Lowering,
     objective: Formula | LinkedScore,
     requirements: Sequence[Requirement],
     limits: Sequence[RowLimit],
 ) -> Rows:
-    """Row 0, then one row for each requirement, under its limit, and then any operands.
+    """Row 0, a row for each requirement and then for each of their `choices`, and any operands.
 
-    A requirement's `choices` must be among the requirements.
+    There is a limit, and an empty row in `lowering`, for each requirement and each choice.
     """
-    lowering = Lowering(1 + len(requirements))
     if isinstance(objective, Formula):
         lowering.write(0, objective)
-    number = {id(requirement): row for row, requirement in enumerate(requirements, 1)}
     levels = {0: objective} if isinstance(objective, LinkedScore) else {}
-    choices = {id(own) for requirement in requirements for own in requirement.choices()}
-    for row, (requirement, limit) in enumerate(zip(requirements, limits, strict=True), 1):
-        formula = requirement.formula
-        if requirement.options or limit.is_idle:
-            continue
-        if is_level(formula, id(requirement) in choices):
-            levels[row] = LinkedScore(layout, formula)
-        else:
-            lowering.write(row, formula)
-    written = set()
-    for requirement in (r for own in requirements for r in (*own.choices(), own) if r.options):
-        if (row := number[id(requirement)]) not in written:
-            written.add(row)
-            lowering.write_choice(
-                row, [[number[id(r)] for r in own] for own in requirement.options]
-            )
+    choice_rows = itertools.count(1 + len(requirements))
+
+    def write(requirement: Requirement, row: int | None = None) -> int:
+        options = [[write(own) for own in option] for option in requirement.options]
+        row = row or next(choice_rows)
+        if options:
+            lowering.write_choice(row, options)
+        elif not limits[row - 1].is_idle:
+            if is_level(requirement.formula, is_operand=row > len(requirements)):
+                levels[row] = LinkedScore(layout, requirement.formula)
+            else:
+                lowering.write(row, requirement.formula)
+        return row
+
+    for row, requirement in enumerate(requirements, 1):
+        write(requirement, row)
     rows = _written(layout, lowering)
     for row, limit in enumerate(limits, 1):
         rows.constant[row] = 1.0 if limit.is_idle else limit.constant
@@ -90,10 +91,18 @@ def build_rows(
 
 def formula_rows(layout: Layout, formulas: Sequence[Formula]) -> Rows:
     """A row that equals each formula, and then their operands."""
-    lowering = Lowering(len(formulas))
-    for row, formula in enumerate(formulas):
-        lowering.write(row, formula)
+    lowering = Lowering(0)
+    lowering.extend(formulas)
     return _written(layout, lowering)
+
+
+def with_formulas(
+    layout: Layout, rows: Rows, lowering: Lowering, formulas: Sequence[Formula]
+) -> Rows:
+    """The `rows` of a `lowering`, then those of more formulas, which share its operations."""
+    lowering.extend(formulas)
+    more = _written(layout, lowering, first=len(rows.constant))
+    return appended(rows, more._replace(operations=()))._replace(operations=more.operations)
 
 
 def is_level(formula: Formula, is_operand: bool) -> bool:
@@ -103,18 +112,19 @@ def is_level(formula: Formula, is_operand: bool) -> bool:
     return not is_operand or next(iter(formula.outputs)).plain.softmax is None
 
 
-def _written(layout: Layout, lowering: Lowering) -> Rows:
-    count, cells = len(lowering.linear), len(layout.allowed)
+def _written(layout: Layout, lowering: Lowering, first: int = 0) -> Rows:
+    linear = lowering.linear[first:]
+    count, cells = len(linear), len(layout.allowed)
     if count * cells > MAX_ROW_ENTRIES:
         raise InputError(
             f"{count - 1:,} constraint rows over {cells:,} cells are too many: treeopt takes at "
             f"most {MAX_ROW_ENTRIES:,} rows times cells. Drop constraints, or narrow the bounds."
         )
-    constant = np.array([formula.constant for formula in lowering.linear])
+    constant = np.array([formula.constant for formula in linear])
     weights = np.zeros((count, len(layout.forest.base)))
     slope, offset = np.zeros((count, cells)), np.zeros((count, cells))
     rows = Rows(constant, weights, slope, offset, (), lowering.operations)
-    for row, formula in enumerate(lowering.linear):
+    for row, formula in enumerate(linear):
         _write_terms(layout, rows, row, formula)
     return rows
 

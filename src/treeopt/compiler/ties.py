@@ -24,15 +24,14 @@ from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.relations import dummy_counts
-from treeopt.compiler.rows import formula_rows
+from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
 from treeopt.errors import InputError
 from treeopt.problem.cells import finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
-from treeopt.problem.graph import appended, is_nonlinear
-from treeopt.problem.operations import PRODUCT, QUOTIENT, Operation, apply
+from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
 from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
-from treeopt.problem.structure import Points, Problem, Rows
+from treeopt.problem.structure import Points, Problem
 
 _KEPT_OFF = 10.0**-WRITTEN_DIGITS
 
@@ -45,8 +44,13 @@ class Tie(NamedTuple):
     limits: tuple[Formula, ...]  # what those rows keep at 0 or above
 
 
-def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[Tie, ...]]:
-    """The problem in which all relations hold; None if that leaves some feature no value."""
+def with_ties(
+    layout: Layout, problem: Problem, lowering: Lowering
+) -> tuple[Problem | None, tuple[Tie, ...]]:
+    """The problem in which all relations hold; None if that leaves some feature no value.
+
+    `lowering` wrote its rows. Ties share its operations, so their limits bear on the objective too.
+    """
     formulas, ties, count = dummy_counts(layout.relations), [], len(problem.rows.constant)
     copies = set(layout.tolerances.copies.tolist())
     for feature, formula in layout.derived.items():
@@ -62,26 +66,8 @@ def with_ties(layout: Layout, problem: Problem) -> tuple[Problem | None, tuple[T
         problem, formulas = narrower, formulas + own
     if not formulas:
         return problem, tuple(ties)
-    more = formula_rows(layout, formulas)
-    return problem._replace(rows=_with_shared_products(appended(problem.rows, more))), tuple(ties)
-
-
-def _with_shared_products(rows: Rows) -> Rows:
-    """Make equal products of linear rows one, so that a tie's limit bears on the objective too."""
-    is_linear, operations = ~is_nonlinear(rows), dict[object, Operation]()
-    for own in rows.operations:
-        key: object = object()
-        if own.kind == PRODUCT and is_linear[list(own.operands)].all():
-            key = frozenset(b"".join(a[row].tobytes() for a in rows[:4]) for row in own.operands)
-        first = operations.get(key, own._replace(uses=()))
-        operations[key] = first._replace(uses=first.uses + own.uses)
-    shared = rows._replace(operations=tuple(operations.values()))
-    # An operand that nothing reads any more would count as a constraint, so it is made to hold.
-    is_left = rows.is_operand & ~shared.is_operand
-    for array in shared[:4]:
-        array[is_left] = 0.0
-    shared.constant[is_left] = 1.0
-    return shared
+    extended = with_formulas(layout, problem.rows, lowering, formulas)
+    return problem._replace(rows=extended), tuple(ties)
 
 
 def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray]:

@@ -27,7 +27,7 @@ from treeopt.problem.operations import change
 from treeopt.problem.solver import Outcome
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.box import Box
-from treeopt.solve.nonlinear.tidy import tidy_by_trial
+from treeopt.solve.nonlinear.tidy import tidy_nonlinear
 from treeopt.solve.preferred import preferred_inputs
 from treeopt.solve.task import Task
 from treeopt.solve.tidy import tidy
@@ -100,19 +100,19 @@ def _requirements_met(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Checked.own`, and whether each is met. A choice counts as met if it is not needed."""
     count = len(task.requirements)
-    own = np.full((len(points.x), count + len(task.choices)), np.nan)
+    own = np.full((len(points.x), len(task.checks)), np.nan)
     is_met = np.ones(own.shape, bool)
     if not count:
         return own, is_met
     tolerance = _input_rounding(task, points, ANSWER_FEASIBILITY, 2 * FLOAT32_ROUNDING)[:, 1:]
-    place = {id(choice): index for index, choice in enumerate(task.choices, count)}
+    column = count
     for index, requirement in enumerate(task.requirements):
         case = evaluator.lowest(requirement.formula)
         own[:, index], is_met[:, index] = meets(case, requirement, tolerance[:, index])
         for choice in requirement.choices():
-            column = place[id(choice)]
             own[:, column], holds = meets(case, choice, tolerance[:, index])
             is_met[:, column] = holds | is_met[:, index]
+            column += 1
     return own, is_met
 
 
@@ -186,28 +186,10 @@ def _tidied(task: Task, problem: Problem, box: Box, found: Points, held: np.ndar
     is_inexact = (is_chosen & (kinds.stored(slice(None), start.x) != start.x)).any(axis=1)
     float32 = FLOAT32_ROUNDING * np.outer(is_inexact, is_equality)
     slack = np.maximum(slack, 0.0) + _input_rounding(task, start, SOLVER_FEASIBILITY / 10, float32)
-    if not rows.operations:
-        chosen = np.flatnonzero(is_chosen)
-        return tidy(box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack)
-
-    operands = rows.is_operand | is_nonlinear(rows)
-    has_term = (rows.slope[operands] != 0) | (rows.offset[operands] != 0)
-    is_tried = np.logical_or.reduceat(has_term.any(axis=0), cells.start[:-1])
-    slack[:, operands], chosen = 0.0, np.flatnonzero(is_chosen & ~is_tried)
-    points = tidy(box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack)
-    points.x[:, is_tried], spare = start.x[:, is_tried], np.zeros(len(rows.constant))
-    spare[1 : 1 + len(task.row_limits)] = [
-        2 * (own.for_link + own.for_sums) for own in task.row_limits
-    ]
-    spare[1 : 1 + len(task.requirements)][[bool(r.options) for r in task.requirements]] = (
-        spare.max()
-    )
-    is_tried[[tie.feature for tie in task.ties]] = False
-    tried = np.flatnonzero(is_chosen & is_tried)
-    for index in range(len(x)):
-        own = points.at(index), preferred.at(index)
-        tidy_by_trial(problem, box.at(index), kinds, tried, *own, spare)
-    return points
+    if rows.operations:
+        return tidy_nonlinear(task, problem, box, is_chosen, start, preferred, slack)
+    chosen = np.flatnonzero(is_chosen)
+    return tidy(box, rows, kinds, chosen, start=start, preferred=preferred, slack=slack)
 
 
 def _input_rounding(

@@ -36,14 +36,13 @@ class Corrections:
 
     def __init__(self, task: Task, problem: Problem) -> None:
         self._task, self.problem, self._exclusions = task, problem, 0
-        self._required = (*task.requirements, *task.choices)
         # How far each row now lies above its exact value. It falls with every correction.
         self._loosened = np.array([0.0, *(x.for_link + x.for_sums for x in task.row_limits)])
 
     def repaired(self, point: Points, checked: Checked) -> Points | None:
         """The best input in the point's cells at which the inputs make up for the rounding."""
         rows = self.problem.rows
-        if not checked.is_met[0, len(self._required) :].all():
+        if not checked.is_met[0, len(self._task.checks) :].all():
             return None
         for row in self._broken_rows(point, checked):
             values, sizes = self._at_worst(point, checked, row)
@@ -55,7 +54,7 @@ class Corrections:
         if self._task.adversaries is not None and rows.operations:
             return None
         constant = rows.constant.copy()
-        for row, requirement in enumerate(self._required, 1):
+        for row, requirement in enumerate(self._task.checks, 1):
             formula = requirement.formula
             if formula.outputs and not formula.is_one_output and not requirement.options:
                 exact = self._task.row_limits[row - 1].exact - formula.constant
@@ -66,14 +65,14 @@ class Corrections:
     def cut_off(self, point: Points, checked: Checked) -> None:
         """Change the problem so that the point is no longer feasible."""
         for tie, is_met in zip(
-            self._task.ties, checked.is_met[0, len(self._required) :], strict=True
+            self._task.ties, checked.is_met[0, len(self._task.checks) :], strict=True
         ):
-            if not is_met:
+            if tie.rows and not is_met:
                 self._retie(tie, point)
         for row in self._broken_rows(point, checked):
             values, sizes = self._at_worst(point, checked, row)
             exact, rounding = values[row] - self._loosened[row], self._rounding(row, sizes)
-            is_lead = self._required[row - 1].label is not None
+            is_lead = self._task.checks[row - 1].label is not None
             rows = self.problem.rows
             own = support(rows, [row])
             has_terms = rows.slope[own].any() or rows.offset[own].any() or rows.is_operand[row]
@@ -90,11 +89,11 @@ class Corrections:
     def _broken_rows(self, point: Points, checked: Checked) -> list[int]:
         """Of a requirement's choices, only those that the solver took to be met are to blame."""
         broken = []
-        for row in (np.flatnonzero(~checked.is_met[0, : len(self._required)]) + 1).tolist():
+        for row in (np.flatnonzero(~checked.is_met[0, : len(self._task.checks)]) + 1).tolist():
             values, sizes = self._at_worst(point, checked, row)
             is_choice = row > len(self._task.requirements)
             is_blamed = not is_choice or values[row] >= -ANSWER_FEASIBILITY * sizes[row]
-            broken += [row] * (bool(is_blamed) and not self._required[row - 1].options)
+            broken += [row] * (bool(is_blamed) and not self._task.checks[row - 1].options)
         return broken
 
     def _retie(self, tie: Tie, point: Points) -> None:
@@ -110,7 +109,7 @@ class Corrections:
     def _at_worst(self, point: Points, checked: Checked, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows' values and sizes at the point, with any deviations at their worst for one."""
         cell, copies = point.cell.copy(), self._task.layout.tolerances.copies
-        own = self._required[row - 1]
+        own = self._task.checks[row - 1]
         whole = next(
             (r for r in self._task.requirements if any(own is c for c in r.choices())), own
         )
@@ -145,9 +144,9 @@ class Corrections:
     def _tighten(self, row: int, exact: float, rounding: float) -> None:
         """Move the limit a little past the point, but never further than the rounding explains."""
         loosened = min(self._loosened[row], -exact) - rounding / _STEPS
-        if not loosened > -2 * rounding - WINNING_LEAD * self._required[row - 1].is_strict:
+        if not loosened > -2 * rounding - WINNING_LEAD * self._task.checks[row - 1].is_strict:
             raise SolverError(
-                f"{self._required[row - 1].constraint} cannot be met accurately, because "
+                f"{self._task.checks[row - 1].constraint} cannot be met accurately, because "
                 "some of its leaves or terms are many orders of magnitude larger than the rest. "
                 "Rule those out with `bounds`, or refit the model without its outlying targets."
             )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from treeopt.compiler.domain import Limits
 from treeopt.compiler.formulas import Evaluator, Requirement
 from treeopt.compiler.layout import Layout
+from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.models import read_space
 from treeopt.compiler.named_labels import HeldTable
 from treeopt.compiler.presolve import apply_as_bounds
@@ -85,13 +86,14 @@ class Task:
             limits.append(row_limit(layout, requirement)._replace(is_idle=False))
         choices = [own for requirement in requirements for own in requirement.choices()]
         limits += [row_limit(layout, own, is_choice=True) for own in choices]
-        rows = build_rows(layout, objective.row, requirements + choices, limits)
+        lowering = Lowering(1 + len(limits))
+        rows = build_rows(layout, lowering, objective.row, requirements, limits)
         whole = Problem(layout.cells, layout.allowed, layout.splits, layout.forest, rows)
         formulas = [objective.formula, *(r.formula for r in requirements)]
         problem = apply_as_bounds(layout, whole, bounds, formulas)
         ties: tuple[Tie, ...] = ()
         if problem is not None and (layout.derived or layout.relations):
-            problem, ties = with_ties(layout, problem)
+            problem, ties = with_ties(layout, problem, lowering)
         adversaries = Adversaries(layout) if len(layout.tolerances.feature) else None
         rest = (*requirements,), (*limits,), problem, adversaries, (*choices,), ties
         return cls(layout, objective, constraints, *rest)
@@ -114,12 +116,16 @@ class Task:
             self.layout, self.objective, *changed, self.adversaries, self.choices, self.ties
         )
 
+    @cached_property
+    def checks(self) -> tuple[Requirement, ...]:
+        """The requirements and then the choices: one for each of the `row_limits`."""
+        return *self.requirements, *self.choices
+
     def subject(self, check: int) -> str:
         """What one of an answer's checks is about: a requirement's constraint, or else a tie."""
-        required = (*self.requirements, *self.choices)
-        if check < len(required):
-            return str(required[check].constraint)
-        return f"the formula of {self.layout.name_of(self.ties[check - len(required)].feature)!r}"
+        if (place := check - len(self.checks)) < 0:
+            return str(self.checks[check].constraint)
+        return f"the formula of {self.layout.name_of(self.ties[place].feature)!r}"
 
     def evaluator(self, points: Points) -> Evaluator:
         """The formulas at several points; under tolerances, at one point and at their worst."""

@@ -50,6 +50,7 @@ class NonlinearSearch:
         self._root, self._whole = whole_ranges(problem), Graph(problem.rows, {})
         self._best = Outcome(Status.INFEASIBLE, None, -math.inf, run.cutoff)
         self._effort = self._best  # only its counts of nodes and constraints matter
+        self._tie = NONLINEAR_TIE if is_nonlinear(problem.rows)[0] else SOLVER_FEASIBILITY
         # Only a bound above this is searched.
         self._target = self._least = self._clearing(run.cutoff, abs(run.cutoff))
         self._closed_bound = -math.inf  # of the nodes that were closed within the user's gap
@@ -141,7 +142,9 @@ class NonlinearSearch:
             if not is_strict and found.status == Status.GAP_LIMIT:
                 parts, is_strict = [brancher.part], True
             else:
-                self._close(point, values, bound, found.status)
+                self._close(point, values, sizes)
+                if found.status == Status.GAP_LIMIT:
+                    self._closed_bound = max(self._closed_bound, bound)
         is_strict &= not (is_split or relaxation.is_exact)
         children = [_Node(-bound, -next(self._order), own, is_strict) for own in reversed(parts)]
         self._next = children.pop() if children else None
@@ -192,9 +195,8 @@ class NonlinearSearch:
 
     def _clearing(self, value: float, size: float) -> float:
         """What is more than a tie above a value of the objective, whose addends have this size."""
-        rows = self._problem.rows
-        share = NONLINEAR_TIE if is_nonlinear(rows)[0] else SOLVER_FEASIBILITY
-        return value + share * abs(size - abs(rows.constant[0])) if math.isfinite(value) else value
+        tie = self._tie * abs(size - abs(self._problem.rows.constant[0]))
+        return value + tie if math.isfinite(value) else value
 
     def _to_blame(
         self, relaxation: Relaxation, point: Points, values: list[float], sizes: np.ndarray
@@ -211,15 +213,12 @@ class NonlinearSearch:
                     blame[key] = max(blame.get(key, 0.0), error / scale if error > 0 else math.inf)
         return sorted(blame, key=blame.__getitem__, reverse=True)
 
-    def _close(self, point: Points, values: list[float], bound: float, status: Status) -> None:
+    def _close(self, point: Points, values: list[float], sizes: np.ndarray) -> None:
         """End a node at whose best input the relaxation is exact, but for rounding."""
         required = self._whole.required
-        _, sizes = row_values(self._problem, point)
         widths = np.subtract(self._root.high, self._root.low)[required]
         spare = NONLINEAR_TIE * np.maximum(
             sizes[required], np.fmin(widths, 1e3 * sizes[required]) / 10
         )
         if (np.array(values)[required] >= -spare - SOLVER_FEASIBILITY * widths).all():
             self._keep(point, values[0], sizes[0])
-        if status == Status.GAP_LIMIT:
-            self._closed_bound = max(self._closed_bound, bound)

@@ -6,14 +6,51 @@ from treeopt.compiler.kinds import Kinds
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import evaluate
+from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.polish import row_values
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.box import Box
+from treeopt.solve.task import Task
+from treeopt.solve.tidy import tidy
 
 _DIGITS = np.arange(10)
 
 
-def tidy_by_trial(
+def tidy_nonlinear(
+    task: Task,
+    problem: Problem,
+    box: Box,
+    is_chosen: np.ndarray,
+    start: Points,
+    preferred: Points,
+    slack: np.ndarray,
+) -> Points:
+    """`tidy` for the chosen features that enter only linear rows, and trials for the others."""
+    rows, kinds = problem.rows, task.layout.kinds
+    operands = rows.is_operand | is_nonlinear(rows)
+    has_term = (rows.slope[operands] != 0) | (rows.offset[operands] != 0)
+    is_tried = np.logical_or.reduceat(has_term.any(axis=0), problem.cells.start[:-1])
+    slack, linear = np.where(operands, 0.0, slack), np.flatnonzero(is_chosen & ~is_tried)
+    points = tidy(box, rows, kinds, linear, start=start, preferred=preferred, slack=slack)
+    points.x[:, is_tried] = start.x[:, is_tried]
+    is_tried[[tie.feature for tie in task.ties]] = False
+    tried, spare = np.flatnonzero(is_chosen & is_tried), _spare(task, len(rows.constant))
+    for index in range(len(points.x)):
+        own = points.at(index), preferred.at(index)
+        _tidy_by_trial(problem, box.at(index), kinds, tried, *own, spare)
+    return points
+
+
+def _spare(task: Task, count: int) -> np.ndarray:
+    """What each row keeps for the models' rounding. One with options keeps the most of any."""
+    spare = np.zeros(count)
+    for row, limit in enumerate(task.row_limits, 1):
+        spare[row] = 2 * (limit.for_link + limit.for_sums)
+    spare[[row for row, own in enumerate(task.requirements, 1) if own.options]] = spare.max()
+    return spare
+
+
+def _tidy_by_trial(
     problem: Problem,
     box: Box,
     kinds: Kinds,
@@ -24,7 +61,7 @@ def tidy_by_trial(
 ) -> None:
     """Move some features of one point, in place and within its box, while no row suffers.
 
-    A constraint may fall as far as its `spare`, which it keeps for the models' rounding.
+    A constraint may fall as far as its `spare`.
     """
     values, sizes = row_values(problem, point)
     floor = np.where(problem.rows.is_operand, -np.inf, np.fmin(values, spare))
