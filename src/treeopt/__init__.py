@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from treeopt.explore.verification.sensitivity import sensitivity as sensitivity
     from treeopt.explore.window.result import Window as Window
     from treeopt.explore.window.search import window as window
-    from treeopt.expressions.algebra import Constraint as Constraint
+    from treeopt.expressions.constraints import Constraint as Constraint
     from treeopt.expressions.algebra import Expression as Expression
     from treeopt.expressions.functions import changes as changes
     from treeopt.expressions.functions import distance as distance
@@ -60,7 +60,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "Alternatives": "explore.alternatives",
     "Categories": "model.ranges",
-    "Constraint": "expressions.algebra",
+    "Constraint": "expressions.constraints",
     "Ensemble": "model.ensemble",
     "Expression": "expressions.algebra",
     "Front": "explore.pareto",

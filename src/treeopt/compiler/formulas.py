@@ -12,7 +12,7 @@ import numpy as np
 from treeopt.compiler.distance import Distance, DistanceTerm, SquareGap
 from treeopt.compiler.source import Source
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 from treeopt.model.outputs import AnyOutput, Blend, Output, is_linear
 from treeopt.problem import operations
 from treeopt.problem.operations import CURVE, MAXIMUM, Curve

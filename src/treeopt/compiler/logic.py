@@ -8,7 +8,7 @@ import numpy as np
 
 from treeopt.compiler.formulas import Formula, Membership, Requirement, greatest, least, summed
 from treeopt.compiler.space import Space
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 
 _MOST_CLAUSES = 64
 

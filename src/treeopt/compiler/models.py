@@ -11,7 +11,8 @@ from treeopt.compiler.finding import find_relations
 from treeopt.compiler.named_labels import HeldTable, NamedLabels
 from treeopt.compiler.relations import computed_relations, declared_relations, in_order
 from treeopt.compiler.space import Space
-from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Constraint
 from treeopt.expressions.terms import Input, Member, Prediction, Term
 from treeopt.model.labels import listing
 from treeopt.model.table import as_table

@@ -6,7 +6,7 @@ from typing import Any
 from treeopt.adapters import NOT_STORED, Fitted
 from treeopt.compiler.domain import Limits
 from treeopt.compiler.space import Space
-from treeopt.expressions.algebra import Comparison, Constraint
+from treeopt.expressions.constraints import Comparison, Constraint
 from treeopt.expressions.terms import Deviation, Member, Prediction, Term
 from treeopt.model.ensemble import Feature
 from treeopt.model.labels import is_blurred, is_number, python_labels, respelled, sorted_labels

@@ -30,16 +30,8 @@ from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.compiler.values import by_index
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import (
-    AllOf,
-    AnyOf,
-    Comparison,
-    Constraint,
-    Decision,
-    Expression,
-    Near,
-    Negation,
-)
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import AllOf, AnyOf, Comparison, Constraint, Decision, Near, Negation
 from treeopt.expressions.terms import (
     Deviation,
     Function,

@@ -21,7 +21,7 @@ from treeopt.compiler.source import Source
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 from treeopt.expressions.terms import Deviation, Input, Member, Nearness, Term
 
 

@@ -16,7 +16,8 @@ from treeopt.core.run import Status
 from treeopt.core.tolerances import FAR, FRONT_RESOLUTION, SUM_ROUNDING
 from treeopt.errors import InputError
 from treeopt.explore.series import Series
-from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Constraint
 from treeopt.problem.graph import support
 from treeopt.problem.structure import Points
 from treeopt.solve.answers import Answer

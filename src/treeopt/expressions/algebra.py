@@ -1,4 +1,4 @@
-"""Expressions and constraints, and the arithmetic that builds one from another."""
+"""Expressions, and the arithmetic that builds one from another."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from treeopt.errors import InputError
+from treeopt.expressions.constraints import AllOf, AnyOf, Comparison, Constraint, as_condition
 from treeopt.expressions.terms import (
     Function,
     Input,
     Member,
     ModelNames,
-    Nearness,
     Prediction,
     Term,
     describe,
@@ -60,6 +60,7 @@ class Expression:
 
     __slots__ = ("_count", "_items", "constant")
     __pandas_priority__ = 5000
+    is_indicator = False  # whether it can also stand for the constraint that it is 1
 
     def __init__(self, items: list[tuple[Term, float]], constant: float = 0.0) -> None:
         # A sum appends to its left side's list, so that `sum()` takes linear time.
@@ -221,10 +222,10 @@ class Expression:
         return function_of("abs", self)
 
     def __or__(self, other: Any) -> Constraint:
-        return _joined(AnyOf, self, other)
+        return AnyOf.of(self, other)
 
     def __and__(self, other: Any) -> Constraint:
-        return _joined(AllOf, self, other)
+        return AllOf.of(self, other)
 
     __ror__, __rand__ = __or__, __and__
 
@@ -322,6 +323,7 @@ class Indicator(Expression):
     """A test of one feature, worth 1 or 0; see `FeatureExpression.isin`."""
 
     __slots__ = ("member",)
+    is_indicator = True
 
     def __init__(self, member: Member) -> None:
         super().__init__([(member, 1.0)])
@@ -332,152 +334,8 @@ class Indicator(Expression):
         return Indicator(Member(name, values, not negated))
 
 
-class Constraint:
-    """A condition on the inputs, for the `constraints` argument."""
-
-    name: Hashable = None  # its key in a dict of constraints; only treeopt's own copies have one
-
-    def describe(self, models: ModelNames) -> str:
-        """The condition as it was written."""
-        raise NotImplementedError
-
-    def with_name(self, models: ModelNames) -> str:
-        return f"{self.name}: " * (self.name is not None) + self.describe(models)
-
-    def __repr__(self) -> str:
-        return self.with_name({})
-
-    def expressions(self) -> list[Expression]:
-        """The expressions that it is about."""
-        return [expression for own in self.members() for expression in own.expressions()]
-
-    def members(self) -> Iterator[Constraint]:
-        """The constraints that it is made of, which are not made of others."""
-        yield self
-
-    def __or__(self, other: Any) -> Constraint:
-        return _joined(AnyOf, self, other)
-
-    def __and__(self, other: Any) -> Constraint:
-        return _joined(AllOf, self, other)
-
-    __ror__, __rand__ = __or__, __and__
-
-    def __invert__(self) -> Constraint:
-        return Negation(self)
-
-    def __bool__(self) -> NoReturn:
-        raise InputError(
-            f"The constraint {self} has no truth value, so it cannot be chained or joined with "
-            "`and`, `or` or `not`. Use &, | and ~, with brackets: write 0 <= a <= 1 as "
-            "(a >= 0) & (a <= 1), or as two constraints."
-        )
-
-
-class _Joined(Constraint):
-    symbol: str
-
-    def __init__(self, parts: list[Constraint]) -> None:
-        self.parts = parts
-
-    def members(self) -> Iterator[Constraint]:
-        for part in self.parts:
-            yield from part.members()
-
-    def describe(self, models: ModelNames) -> str:
-        return f" {self.symbol} ".join(_bracketed(part, models) for part in self.parts)
-
-
-class AnyOf(_Joined):
-    """That at least one of some constraints holds."""
-
-    symbol = "|"
-
-
-class AllOf(_Joined):
-    """That each of some constraints holds."""
-
-    symbol = "&"
-
-
-class Negation(Constraint):
-    """That a constraint does not hold."""
-
-    def __init__(self, part: Constraint) -> None:
-        self.part = part
-
-    def members(self) -> Iterator[Constraint]:
-        return self.part.members()
-
-    def describe(self, models: ModelNames) -> str:
-        return "~" + _bracketed(self.part, models)
-
-
-class Comparison(Constraint):
-    """Two expressions joined by ``<=``, ``>=`` or ``==``."""
-
-    def __init__(self, left: Expression, relation: str, right: Expression) -> None:
-        self.left, self.relation, self.right = left, relation, right
-
-    def describe(self, models: ModelNames) -> str:
-        return f"{self.left.describe(models)} {self.relation} {self.right.describe(models)}"
-
-    def expressions(self) -> list[Expression]:
-        return [self.left, self.right]
-
-
-class Decision(Constraint):
-    """That a classifier predicts a class; see `predicts`."""
-
-    def __init__(self, prediction: Prediction) -> None:
-        self.prediction = prediction
-
-    def describe(self, models: ModelNames) -> str:
-        return f"predicts({self.prediction.model_name(models)}, {self.prediction.output!r})"
-
-    def expressions(self) -> list[Expression]:
-        return [Expression([(self.prediction, 1.0)])]
-
-
-class Near(Constraint):
-    """That the input lies where the data is; see `near`."""
-
-    def __init__(self, nearness: Nearness) -> None:
-        self.nearness = nearness
-
-    def describe(self, models: ModelNames) -> str:
-        return f"near(data, strictness={self.nearness.strictness:g})"
-
-    def expressions(self) -> list[Expression]:
-        return []
-
-
 def function_of(name: str, *operands: Expression) -> Expression:
     return Expression([(Function(name, operands), 1.0)])
-
-
-def as_condition(value: Any, symbol: str) -> Constraint:
-    """One side of a logical operator."""
-    if isinstance(value, Indicator):
-        return value >= 1
-    if not isinstance(value, Constraint):
-        raise InputError(
-            f"{symbol} takes constraints, but got {value!r:.60}. Put brackets around each "
-            "comparison, as in (a == 0) | ~(b <= 60)."
-        )
-    return value
-
-
-def _joined(kind: type[_Joined], *sides: Any) -> Constraint:
-    given = [as_condition(side, kind.symbol) for side in sides]
-    return kind([part for own in given for part in (own.parts if isinstance(own, kind) else [own])])
-
-
-def _bracketed(constraint: Constraint, models: ModelNames) -> str:
-    text = constraint.describe(models)
-    if isinstance(getattr(constraint, "left", None), Indicator) and text.endswith(" >= 1"):
-        return text.removesuffix(" >= 1")  # as `as_condition` made it
-    return f"({text})" if isinstance(constraint, Comparison | _Joined) else text
 
 
 def as_operand(value: Any) -> Expression:

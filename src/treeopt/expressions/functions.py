@@ -11,16 +11,8 @@ import numpy as np
 
 from treeopt.core.arguments import as_mapping, as_names
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import (
-    Constraint,
-    Decision,
-    Expression,
-    FeatureExpression,
-    Indicator,
-    Near,
-    as_operand,
-    function_of,
-)
+from treeopt.expressions.algebra import Expression, FeatureExpression, Indicator, as_operand, function_of
+from treeopt.expressions.constraints import Constraint, Decision, Near
 from treeopt.expressions.terms import Deviation, Nearness, Prediction, Total
 
 _NORMS = (1, 2, "inf", math.inf)
@@ -81,7 +73,7 @@ def predicts(model: Any, label: Hashable, *, fixed: Mapping[Any, Any] | None = N
     The model's own ``predict`` returns `label` at the answer, also where classes tie. `fixed` is
     as in `prediction`.
     """
-    return Decision(_prediction(model, label, fixed))
+    return Decision(Expression([(_prediction(model, label, fixed), 1.0)]))
 
 
 def distance(

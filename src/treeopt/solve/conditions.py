@@ -28,7 +28,7 @@ from treeopt.core.tolerances import (
     SUM_ROUNDING,
 )
 from treeopt.errors import TreeoptError
-from treeopt.expressions.algebra import Comparison, Constraint, Decision, Near
+from treeopt.expressions.constraints import Comparison, Constraint, Decision, Near
 from treeopt.expressions.terms import ModelNames, distinct
 from treeopt.model.outputs import Blend
 

@@ -11,7 +11,8 @@ import numpy as np
 from treeopt.compiler.domain import Limits, describe_bound, describe_fixed
 from treeopt.core.run import Run, Status
 from treeopt.errors import Explanation, InfeasibleError
-from treeopt.expressions.algebra import Comparison, Constraint, Decision, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Comparison, Constraint, Decision
 from treeopt.expressions.terms import Prediction, model_names
 from treeopt.problem.solver import Solver
 from treeopt.solve.answers import Answer

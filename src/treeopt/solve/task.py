@@ -20,7 +20,8 @@ from treeopt.compiler.ties import Tie, with_ties
 from treeopt.compiler.tolerance import Tolerances, read_tolerance
 from treeopt.compiler.values import Values
 from treeopt.core.arguments import as_mapping, as_names
-from treeopt.expressions.algebra import Comparison, Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Comparison, Constraint
 from treeopt.expressions.functions import as_constraints, as_expression
 from treeopt.problem.bounds import close_ends
 from treeopt.problem.structure import Points, Problem

@@ -15,7 +15,8 @@ from treeopt.errors import InputError
 from treeopt.explore.allocate.affine import Affine, Boxes, features_of
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.totals import Side
-from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Constraint
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import scores_at
 from treeopt.problem.structure import Points, Problem

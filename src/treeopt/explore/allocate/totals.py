@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treeopt.errors import InfeasibleError, InputError
-from treeopt.expressions.algebra import Comparison, Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Comparison, Constraint
 from treeopt.expressions.terms import Total
 
 _SIGNS = {">=": (1.0,), "<=": (-1.0,), "==": (1.0, -1.0)}

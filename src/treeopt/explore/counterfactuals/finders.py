@@ -8,7 +8,7 @@ from treeopt.explore.counterfactuals.moves import Moves
 from treeopt.explore.counterfactuals.nearest import Nearest
 from treeopt.explore.counterfactuals.question import ANY_CLASS, Question
 from treeopt.explore.counterfactuals.sloped import Sloped
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 from treeopt.problem.solver import Solver
 from treeopt.solve.task import Task
 

@@ -17,7 +17,8 @@ from treeopt.compiler.tolerance import read_tolerance
 from treeopt.compiler.values import by_index
 from treeopt.core.arguments import as_names
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import Constraint, Expression
+from treeopt.expressions.algebra import Expression
+from treeopt.expressions.constraints import Constraint
 from treeopt.expressions.functions import as_constraints, distance, prediction, predicts
 from treeopt.model.labels import listing
 from treeopt.model.table import Table

@@ -23,7 +23,7 @@ from treeopt.core.run import Run, Status
 from treeopt.explore.counterfactuals.moves import Origins
 from treeopt.explore.counterfactuals.question import Question
 from treeopt.explore.table import CODES, AnswerTable
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 from treeopt.expressions.functions import changes, distance, feature
 from treeopt.problem.solver import Solver
 from treeopt.solve.answers import Answer

@@ -17,7 +17,7 @@ from treeopt.compiler.source import Source
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import Constraint
+from treeopt.expressions.constraints import Constraint
 from treeopt.problem.cells import cell_features, locate
 from treeopt.problem.edit import narrowed
 from treeopt.solve.task import Statement, Task
