@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from treeopt.explore.verification.sensitivity import sensitivity as sensitivity
     from treeopt.explore.window.result import Window as Window
     from treeopt.explore.window.search import window as window
-    from treeopt.expressions.constraints import Constraint as Constraint
     from treeopt.expressions.algebra import Expression as Expression
+    from treeopt.expressions.constraints import Constraint as Constraint
     from treeopt.expressions.functions import changes as changes
     from treeopt.expressions.functions import distance as distance
     from treeopt.expressions.functions import feature as feature

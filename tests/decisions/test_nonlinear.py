@@ -126,6 +126,13 @@ def test_a_choice_on_one_feature_leaves_a_gap_and_a_negation_is_strict():
     assert treeopt.optimize(f("a") + f("b"), "min", data=GRID, constraints=above).value == 8
 
 
+def test_a_choice_that_is_listed_twice_is_still_a_choice():
+    a, b = f("a"), f("b")
+    either = (a + b <= 3) | (a - b >= 7)
+    box = {"a": (0, 10), "b": (0, 10)}
+    assert treeopt.optimize(a + b, bounds=box, constraints=[either, either]).value == 13
+
+
 def test_a_constant_objective_asks_for_any_feasible_input():
     votes = models()["votes"]
     result = treeopt.optimize(

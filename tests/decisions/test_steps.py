@@ -1,6 +1,7 @@
 """`step`, against `predict` on every multiple."""
 
 import itertools
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -72,6 +73,12 @@ def test_one_step_covers_all_that_is_not_fixed_or_listed():
     options = {"bounds": {"a": (0, 7.9), "b": {0.25, 0.75}}, "fixed": {"c": 0.3}}
     result = treeopt.optimize(f("a") + f("b") + f("c"), step=np.float32(0.7), **options)
     assert result.x == {"a": 7.7, "b": 0.75, "c": 0.3}
+
+
+@pytest.mark.parametrize("step", [Decimal("0.05"), {"price": Decimal("0.05")}])
+def test_a_step_may_be_a_decimal(step):
+    _, data, _ = fitted(0, "float64")
+    assert treeopt.optimize(f("price"), data=data, step=step).x["price"] == 1.95
 
 
 def test_an_integer_feature_takes_the_whole_multiples():

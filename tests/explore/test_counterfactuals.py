@@ -353,6 +353,14 @@ def test_a_missing_value_that_the_model_cannot_take_is_named():
         treeopt.counterfactuals(model, [[0, 1], [np.nan, 1]])
 
 
+def test_an_array_without_dimensions_stands_for_its_entry():
+    model = RandomForestClassifier(1, bootstrap=False).fit([[10], [20]], ["no", "yes"])
+    yes = np.array("yes")
+    for target in yes, [treeopt.predicts(model, yes)]:
+        advice = treeopt.counterfactuals(model, [[12]], target, step=1, increase=np.array(0))
+        assert advice.distance.item() == 4
+
+
 def test_a_classifier_of_one_class_has_no_other():
     model = RandomForestClassifier(2).fit(np.eye(2), ["yes", "yes"])
     assert treeopt.counterfactuals(model, [[0, 1]]).status.item() == "infeasible"

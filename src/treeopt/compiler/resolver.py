@@ -31,7 +31,15 @@ from treeopt.compiler.tolerance import Tolerances
 from treeopt.compiler.values import by_index
 from treeopt.errors import InputError
 from treeopt.expressions.algebra import Expression
-from treeopt.expressions.constraints import AllOf, AnyOf, Comparison, Constraint, Decision, Near, Negation
+from treeopt.expressions.constraints import (
+    AllOf,
+    AnyOf,
+    Comparison,
+    Constraint,
+    Decision,
+    Near,
+    Negation,
+)
 from treeopt.expressions.terms import (
     Deviation,
     Function,

@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Iterable
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from treeopt.errors import InputError
 
 
+def unwrapped(value: Any) -> Any:
+    """The value itself, or the one entry of an array that has no dimensions."""
+    return value[()] if isinstance(value, np.ndarray) and value.ndim == 0 else value
+
+
 def as_limit(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= math.inf:
+    is_number = isinstance(value, Real | Decimal) and not isinstance(value, bool)
+    if not is_number or not 0 <= float(value) <= math.inf:
         raise InputError(f"`{name}` must be a number that is not negative, not {value!r}.")
     return float(value)
 
@@ -33,7 +42,7 @@ def as_mapping(argument: Any, what: str) -> dict[Any, Any]:
 
 def as_names(argument: Any) -> tuple[Any, ...]:
     """One feature or several, as a tuple."""
-    if argument is None:
+    if (argument := unwrapped(argument)) is None:
         return ()
     is_one = isinstance(argument, str) or not isinstance(argument, Iterable)
     return (argument,) if is_one else tuple(argument)

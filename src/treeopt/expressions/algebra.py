@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from treeopt.core.arguments import unwrapped
 from treeopt.errors import InputError
 from treeopt.expressions.constraints import AllOf, AnyOf, Comparison, Constraint, as_condition
 from treeopt.expressions.terms import (
@@ -341,8 +342,7 @@ def function_of(name: str, *operands: Expression) -> Expression:
 def as_operand(value: Any) -> Expression:
     if isinstance(value, Expression):
         return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value.item()
+    value = unwrapped(value)
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
         raise InputError(
             f"An expression takes single numbers and other expressions, not a "

@@ -153,6 +153,10 @@ def as_condition(value: Any, symbol: str) -> Constraint:
 
 def _bracketed(constraint: Constraint, models: ModelNames) -> str:
     text = constraint.describe(models)
-    if isinstance(constraint, Comparison) and constraint.left.is_indicator and text.endswith(" >= 1"):
+    if (
+        isinstance(constraint, Comparison)
+        and constraint.left.is_indicator
+        and text.endswith(" >= 1")
+    ):
         return text.removesuffix(" >= 1")  # as `as_condition` made it
     return f"({text})" if isinstance(constraint, Comparison | _Joined) else text

@@ -9,9 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.core.arguments import as_mapping, as_names
+from treeopt.core.arguments import as_mapping, as_names, unwrapped
 from treeopt.errors import InputError
-from treeopt.expressions.algebra import Expression, FeatureExpression, Indicator, as_operand, function_of
+from treeopt.expressions.algebra import (
+    Expression,
+    FeatureExpression,
+    Indicator,
+    as_operand,
+    function_of,
+)
 from treeopt.expressions.constraints import Constraint, Decision, Near
 from treeopt.expressions.terms import Deviation, Nearness, Prediction, Total
 
@@ -187,7 +193,7 @@ def as_constraints(constraints: Any) -> list[Constraint]:
 
 
 def _is_many(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    return isinstance(unwrapped(value), Iterable) and not isinstance(value, str | Mapping)
 
 
 def _named(key: Hashable, value: Any) -> list[Constraint]:
@@ -224,7 +230,7 @@ def _prediction(
 ) -> Prediction:
     if isinstance(model, Expression | Constraint):
         raise InputError(f"Expected a fitted model, not {model}.")
-    if not isinstance(output, Hashable):
+    if not isinstance(output := unwrapped(output), Hashable):
         raise InputError(f"`output` must be one class label or output index, not {output!r}.")
     output = output.item() if isinstance(output, np.generic) else output
     return Prediction(model, output, tuple(as_mapping(fixed, "fixed").items()), name)

@@ -228,10 +228,7 @@ class _ChangeSearch:
     def _improved(self, point: Points) -> tuple[Points, float]:
         """A local maximum of the change, by moves of two features at a time."""
         problem, change = self._problem, self._link.change
-        feature, required = (
-            cell_features(problem.cells),
-            problem.rows.required,
-        )
+        feature, required = cell_features(problem.cells), problem.rows.required
         movable = np.flatnonzero(problem.allowed & ~has_slope(problem)[feature])
         value = float(change(*self._levels(point.cell)))
         while len(movable) and not self._run.clock.expired:

@@ -15,7 +15,7 @@ from treeopt.compiler.resolver import Resolver
 from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import read_tolerance
 from treeopt.compiler.values import by_index
-from treeopt.core.arguments import as_names
+from treeopt.core.arguments import as_names, unwrapped
 from treeopt.errors import InputError
 from treeopt.expressions.algebra import Expression
 from treeopt.expressions.constraints import Constraint
@@ -61,6 +61,7 @@ class Question:
         if arguments.get("output") is not None:
             raise InputError("counterfactuals takes no `output`. Name the class in `target`.")
         self.model, self.norm, self.wishes = model, _read_norm(wishes.norm), wishes
+        target = unwrapped(target)
         is_label = isinstance(target, str) or not isinstance(
             target, Iterable | Constraint | Expression
         )
