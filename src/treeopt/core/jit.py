@@ -1,21 +1,25 @@
 """How kernels are compiled, and how long that has taken."""
 
 import functools
+import gc
 import re
 import sys
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from numba.core import event
 
+from treeopt.core.dispatch import Dispatcher
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_njit: Any = numba.njit  # Its type stub lacks some of the options.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _LEAN = _OPTIONS | {"_nrt": False}
 _IMPORT = re.compile(r"\n(?:from|import) (treeopt[\w.]*)(?: import (\([^)]*|.*))?")
 
@@ -36,13 +40,17 @@ def lean_kernel(function: Function) -> Function:
     return _cached(function, _LEAN)
 
 
-def _cached(function: Function, options: dict[str, Any]) -> Function:
+def _cached(function: Any, options: dict[str, Any]) -> Any:
     # Numba names its cache after the function, and itself watches only the function's own file.
     function.__qualname__ += f"_{_fingerprint(function.__module__):08x}"
-    try:
-        return _njit(cache=True, **options)(function)
-    except RuntimeError:  # Numba found no writable cache folder.
-        return _njit(**options)(function)
+    if isinstance(compiled := _compiled(function, options), Dispatcher):
+        compiled.enable_caching()
+    return compiled
+
+
+def _compiled(function: Any, options: dict[str, Any]) -> Any:
+    is_off = numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+    return function if is_off else Dispatcher(function, {}, options)
 
 
 @functools.cache
@@ -74,16 +82,35 @@ def _source(module: str) -> bytes:
 
 
 def subkernel(function: Function) -> Function:
-    """A lean function that only kernels call. Calling it from Python crashes."""
-    return _njit(no_cpython_wrapper=True, forceinline=True, **_LEAN)(function)
+    """A lean function that is pasted into the kernels that call it. From Python, it crashes.
 
-
-def inlined(function: Function) -> Function:
-    """A subkernel that does little but call others, and is pasted into its one caller.
-
-    LLVM optimises a subkernel again at each level of calls above it, and this saves a level.
+    A kernel that another calls is not pasted in, and so is compiled only once.
     """
-    return _njit(inline="always", no_cpython_wrapper=True, **_LEAN)(function)
+    return _compiled(function, _LEAN | {"no_cpython_wrapper": True, "forceinline": True})
+
+
+inlined = subkernel  # for one that does little but call others
+
+
+class _NotCompiled(Exception):
+    """A kernel was called that is not in the cache, and there is no time to compile it."""
+
+
+_MAY_COMPILE: ContextVar[Callable[[], bool] | None] = ContextVar("may_compile", default=None)
+
+
+@contextmanager
+def optional_kernels(may_compile: Callable[[], bool]) -> Iterator[None]:
+    """For work that can be done without: a kernel that may not be compiled ends it in silence.
+
+    The clock runs on while the others compile.
+    """
+    token = _MAY_COMPILE.set(may_compile)
+    try:
+        with suppress(_NotCompiled):
+            yield
+    finally:
+        _MAY_COMPILE.reset(token)
 
 
 class _CompileWatch(event.Listener):
@@ -93,23 +120,29 @@ class _CompileWatch(event.Listener):
         self.seconds = 0.0
         self._outermost: Any = None
         self._began = 0.0
-        self._announced = False
+        self._stands = self._collects = self._announced = False
 
     def on_start(self, compilation: Any) -> None:
         dispatcher = compilation.data["dispatcher"]
-        if self._outermost is None and str(dispatcher.__module__).startswith("treeopt."):
+        if self._outermost is None and isinstance(dispatcher, Dispatcher):
+            if (may_compile := _MAY_COMPILE.get()) and not may_compile():
+                raise _NotCompiled
             self._began, self._outermost = time.perf_counter(), dispatcher
+            self._stands, self._collects = may_compile is None, gc.isenabled()
+            gc.disable()  # Numba makes so many objects that collections take an eighth of its time.
             if not self._announced and sys.stderr is not None and sys.stderr.isatty():
                 print("treeopt: compiling, on first use only ...", file=sys.stderr)
                 self._announced = True
 
     def on_end(self, compilation: Any) -> None:
         if compilation.data["dispatcher"] is self._outermost:
-            self.seconds += time.perf_counter() - self._began
-            self._outermost = None
+            self.seconds += (time.perf_counter() - self._began) * self._stands
+            self._outermost, self._stands = None, False
+            if self._collects:
+                gc.enable()
 
     def now(self) -> float:
-        return (self._began if self._outermost else time.perf_counter()) - self.seconds
+        return (self._began if self._stands else time.perf_counter()) - self.seconds
 
 
 _WATCH = _CompileWatch()
@@ -117,5 +150,5 @@ event.register("numba:compile", _WATCH)
 
 
 def now() -> float:
-    """Seconds on a wall clock that stands still while kernels compile."""
+    """Seconds on a wall clock that stands still while kernels compile, unless they are optional."""
     return _WATCH.now()

@@ -8,6 +8,10 @@ from enum import StrEnum
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 
+# Optional kernels leave half of a time limit to the search: at least as long as one of them takes
+# to compile, and at most so long.
+_KERNEL_SECONDS, _SEARCH_SECONDS = 1.0, 10.0
+
 
 class Status(StrEnum):
     """Why a solve ended. Members compare equal to their lower-case names."""
@@ -58,6 +62,11 @@ class Run:
         if self.clock.expired:
             return Status.TIME_LIMIT
         return Status.GAP_LIMIT if self.is_close(value, bound) else None
+
+    def has_time_to_compile(self) -> bool:
+        """Whether to begin compiling a kernel that the solve could do without."""
+        kept = min(max(self.clock.time_limit / 2, _KERNEL_SECONDS), _SEARCH_SECONDS)
+        return self.clock.remaining > kept
 
     def is_close(self, value: float, bound: float) -> bool:
         """Whether the best value found is close enough to the bound to stop."""

@@ -5,16 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from treeopt.core.jit import optional_kernels
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import ANSWER_FEASIBILITY, holds
 from treeopt.problem.forest import evaluate
 from treeopt.problem.solver import Outcome, Starts, allowed_only
 from treeopt.problem.structure import Points
-from treeopt.search.frontier import Budget
+from treeopt.search.frontier import Budget, Expansion
 from treeopt.search.grid import Grid
 from treeopt.search.prepared import Prepared
 from treeopt.search.state import SearchState
-from treeopt.search.strategy import Strategy
+from treeopt.search.strategy import Job, Strategy
 
 # In microseconds of work. Most solves are over before threads or the given starts pay off.
 _THREADS_AFTER, _STARTS_AFTER = 3_000.0, 2_000_000.0
@@ -99,19 +100,36 @@ class Engine:
         """Expand one branch, or wait for one; false once the search is over."""
         with self._turn:
             budget = self._budget()
-            job = None if self._is_over() or budget.nodes <= 0 else self._strategy.take()
+            job = None if self._is_over() or budget.nodes <= 0 else self._take()
             if job is None:
                 if not self._is_over():
                     self._turn.wait(0.05)
                 return self._status is None
             self._promised_nodes += budget.nodes
-        expansion = job.branch.expand(budget)
+        expansion = self._expand(job, budget)
         with self._turn:
             self._promised_nodes -= budget.nodes
-            self._nodes += expansion.nodes
-            self._strategy.give(job, expansion)
+            if expansion is not None:
+                self._nodes += expansion.nodes
+                self._strategy.give(job, expansion)
             self._turn.notify_all()
         return True
+
+    def _take(self) -> Job | None:
+        with optional_kernels(self._may_compile):  # those that set up the cuts
+            return self._strategy.take()
+        return self._strategy.take()
+
+    def _expand(self, job: Job, budget: Budget) -> Expansion | None:
+        """None if the cuts lack a kernel. The branch then stays in their bound, as it is busy."""
+        if job.frontier is not job.portfolio.cuts:
+            return job.branch.expand(budget)
+        with optional_kernels(self._may_compile):
+            return job.branch.expand(budget)
+        return None
+
+    def _may_compile(self) -> bool:
+        return self._status is None and self._run.has_time_to_compile()
 
     def _budget(self) -> Budget:
         """The next expansion's work, and one thread's share of the nodes that are left."""
@@ -149,8 +167,9 @@ class Engine:
         return value, max(value, incumbent.to_original(bound), self._run.cutoff)
 
     def _try_grid(self, grid: Grid) -> None:
-        self._grid, incumbent = None, self._shared.incumbent
-        cell = grid.best_cells(self._run, incumbent.tie)
+        self._grid, cell, incumbent = None, None, self._shared.incumbent
+        with optional_kernels(self._may_compile):
+            cell = grid.best_cells(self._run, incumbent.tie)
         if cell is not None:
             incumbent.offer(Points(cell, np.zeros(len(cell))))
             self._is_tabulated = True
