@@ -48,8 +48,10 @@ if TYPE_CHECKING:
     from treeopt.model.ensemble import Ensemble as Ensemble
     from treeopt.model.ranges import Categories as Categories
     from treeopt.model.ranges import Interval as Interval
+    from treeopt.model.table import Data as Data
     from treeopt.optimal_tree.classifier import OptimalTreeClassifier as OptimalTreeClassifier
     from treeopt.optimal_tree.regressor import OptimalTreeRegressor as OptimalTreeRegressor
+    from treeopt.precompiling import precompile as precompile
     from treeopt.search import Search as Search
     from treeopt.solve.optimize import optimize as optimize
     from treeopt.solve.result import Result as Result
@@ -61,6 +63,7 @@ _MODULES = {
     "Alternatives": "explore.alternatives",
     "Categories": "model.ranges",
     "Constraint": "expressions.constraints",
+    "Data": "model.table",
     "Ensemble": "model.ensemble",
     "Expression": "expressions.algebra",
     "Front": "explore.pareto",
@@ -99,6 +102,7 @@ _MODULES = {
     "optimize": "solve.optimize",
     "optimize_many": "explore.many.optimize",
     "pareto": "explore.pareto",
+    "precompile": "precompiling",
     "prediction": "expressions.functions",
     "predicts": "expressions.functions",
     "profile": "explore.profile",

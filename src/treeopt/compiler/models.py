@@ -39,8 +39,11 @@ def read_space(
     ]
     space = Space(fitted, table, mentioned if models else declared + mentioned, declared)
     space.offer(named.offered(space))
-    relations = find_relations(space) if derived is None else declared_relations(space, derived)
-    relations += computed_relations(space)
+    if derived is None:
+        relations = space.once("relations", partial(find_relations, space))
+    else:
+        relations = declared_relations(space, derived)
+    relations = relations + computed_relations(space)
     space.relations = in_order(space, relations) if relations else ()
     _warn_of_unknown_labels(space, declared)
     return space

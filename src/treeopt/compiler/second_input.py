@@ -139,6 +139,9 @@ class _SpaceWithCopies(Space):
     def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
         return self._own.observed(self._origin[features], rows)
 
+    def summary(self, compute: Any, features: np.ndarray) -> np.ndarray:
+        return self._own.summary(compute, self._origin[features])
+
     def typical(self, features: np.ndarray) -> np.ndarray:
         return self._own.typical(self._origin[features])
 

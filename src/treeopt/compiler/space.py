@@ -4,7 +4,7 @@ import copy
 import difflib
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from operator import attrgetter
@@ -14,6 +14,7 @@ import numpy as np
 
 from treeopt import adapters
 from treeopt.adapters import Fitted
+from treeopt.compiler import summaries
 from treeopt.errors import InputError
 from treeopt.model.ensemble import FLOAT32_MAX, Feature
 from treeopt.model.labels import EXACT_INTEGERS, is_blurred, listing
@@ -55,8 +56,10 @@ class Space:
                     labels = table.labels(position) if table.holds_labels(position) else None
                     self._add(Feature(name, labels))
         self.table: Columns | None = None
+        self._known: dict[Hashable, Any] = {}  # see `once`
         if table is not None:
-            self.table = _without_sentinels(read_table(table, self.features), self.features)
+            self._known = table.memo.of_features(tuple(self.features))
+            self.table = self._known.get("table") or self._read(table)
         self.width = 0 if table is None else len(self.features)  # the features that `data` holds
         declared = set(declared)
         for name in unknown:
@@ -73,12 +76,24 @@ class Space:
         self.n_read = n_read or self.width  # the features after these are helper variables
         self._offered: Mapping[int, set[Hashable]] = {}
 
+    def _read(self, table: Table) -> Columns:
+        columns = _without_sentinels(read_table(table, self.features), self.features)
+        if not table.may_change(columns.values):
+            self._known["table"] = columns
+        return columns
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Something that follows from `data`, which later calls with the same rows share."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
+
     def with_table(self, table: Columns) -> "Space":
         """The same features, with other rows as their data."""
         other = copy.copy(self)
         other.table, other.width = _without_sentinels(table, self.features), len(self.features)
-        other.data = None
-        for cached in ("extent", "_is_mostly_zero", "_recoding"):
+        other.data, other._known = None, {}
+        for cached in ("extent", "_recoding"):
             vars(other).pop(cached, None)
         return other
 
@@ -153,8 +168,8 @@ class Space:
     def default_codes(self, index: int) -> np.ndarray:
         """The codes of the labels that a categorical feature may take, unless it is bounded."""
         codes, unseen = self._codes[index], self.features[index].unseen
-        seen = self.observed(np.array([index]))
-        is_allowed = np.bincount(seen[seen >= 0].astype(np.intp), minlength=len(codes)) > 0
+        seen = self.once(index, lambda: summaries.counts(self.observed(np.array([index]))))
+        is_allowed = np.isin(np.arange(len(codes)), np.flatnonzero(seen))
         is_allowed |= not is_allowed.any()
         for label in unseen:
             is_allowed[int(codes[label])] = label in self._offered.get(index, ())
@@ -165,7 +180,7 @@ class Space:
         if self.data is None or not self.data.sparse:
             return []
         marked = np.flatnonzero([feature.absent_is_missing for feature in self.features])
-        return [i for i in marked.tolist() if np.isnan(self.observed(np.array([i]))).any()]
+        return marked[self.summary(summaries.has_missing, marked) > 0].tolist()
 
     def encode(self, index: int, value: Any) -> float:
         """A user's value for a feature, encoded."""
@@ -247,41 +262,43 @@ class Space:
         """Each feature's least and greatest finite value in `data`, or infinities."""
         extent = np.full((2, len(self.features)), np.nan)
         if self.table is not None:
-            extent[:, : self.width] = ends = self.table.extent()
-        if self.table is not None and self.data is not None:
-            for index in _large_integers(self.table, self.features, *ends):
-                values = self.data.distinct(self.table.positions[index])
-                extent[:, index] = inner_ends(values, self.names[index])
+            extent[:, : self.width] = self.once("extent", self._find_extent)
         return np.where(np.isnan(extent), [[-np.inf], [np.inf]], extent)
+
+    def _find_extent(self) -> np.ndarray:
+        assert self.table is not None
+        ends = np.array(self.table.extent())
+        for index in _large_integers(self.table, self.features, *ends):
+            if self.data is not None:
+                values = self.data.distinct(self.table.positions[index])
+                ends[:, index] = inner_ends(values, self.names[index])
+        return ends
+
+    def summary(self, compute: Callable[[np.ndarray], Any], features: np.ndarray) -> np.ndarray:
+        """One of the `summaries` for some features; 0 for those that `data` lacks."""
+        if self.table is None:
+            return np.zeros(len(features))
+        known = self.once(compute, lambda: np.append(np.full(self.width, np.nan), 0.0))
+        features = np.minimum(features, self.width)
+        new, step = features[np.isnan(known[features])], max(_BLOCK // self.table.n_rows, 1)
+        for start in range(0, len(new), step):
+            block = new[start : start + step]
+            known[block] = compute(self.observed(block))
+        return known[features]
 
     def typical(self, features: np.ndarray) -> np.ndarray:
         """The median of some features in `data`, or a category's mode; 0 where there is none."""
         values = np.zeros(len(features))
-        if self.table is None:
+        if (table := self.table) is None:
             return values
-        positions = np.flatnonzero(features < self.width)
-        positions = positions[~self._is_mostly_zero[features[positions]]]
-        step = max(_BLOCK // self.table.n_rows, 1)
-        for block in np.split(positions, range(step, len(positions), step)):
-            for position, column in zip(block, self.observed(features[block]).T, strict=True):
-                if not len(column := np.sort(column[np.isfinite(column)])):
-                    continue
-                if self.features[features[position]].categories is None:
-                    values[position] = (
-                        column[(len(column) - 1) // 2] / 2 + column[len(column) // 2] / 2
-                    )
-                else:
-                    values[position] = np.bincount(column.astype(np.intp)).argmax()
+        # Most columns of a wide table are mostly 0, and then need no sorting.
+        is_zero = self.once("zeros", lambda: summaries.is_mostly_zero(table.values))
+        places = np.flatnonzero(features < self.width)
+        places = places[~is_zero[features[places]]]
+        is_label = np.array([index in self._codes for index in features[places].tolist()], bool)
+        for compute, own in (summaries.median, ~is_label), (summaries.mode, is_label):
+            values[places[own]] = self.summary(compute, features[places[own]])
         return values
-
-    @cached_property
-    def _is_mostly_zero(self) -> np.ndarray:
-        """True of most columns of a wide table, which then need no sorting."""
-        assert self.table is not None
-        values = self.table.values
-        if isinstance(values, np.ndarray):
-            return 2 * np.add.reduce(values != 0, axis=0, dtype=np.int32) < len(values)
-        return 2 * np.diff(values.indptr) < values.shape[0]
 
     @cached_property
     def _codes(self) -> dict[int, dict[Hashable, float]]:

@@ -7,6 +7,7 @@ inwards to round numbers, and amounts too near 0 to occur in the data are left o
 
 import numpy as np
 
+from treeopt.compiler import summaries
 from treeopt.compiler.domain import Domain
 from treeopt.compiler.kinds import Kinds, Steps
 from treeopt.compiler.space import Space
@@ -14,7 +15,6 @@ from treeopt.compiler.values import Values
 from treeopt.core.tolerances import FAR, FLOAT32_ROUNDING, NEAR_ZERO, WRITTEN_DIGITS
 from treeopt.problem.cells import sort_keys
 
-_BLOCK = 1 << 22  # entries of `data` read at a time
 _NARROW = 100  # bounds this many times narrower than the data set the feature's range
 _CROWD = 100  # a step that spans one in this many of a feature's thresholds is too coarse
 
@@ -166,13 +166,7 @@ def _as_decimals(amounts: np.ndarray, is_float32: np.ndarray) -> np.ndarray:
 def _least_amounts(space: Space, is_wanted: np.ndarray) -> np.ndarray:
     """For each wanted feature that is 0 in some rows of `data`, its nearest other value's size."""
     least = np.zeros(len(is_wanted))
-    if space.table is None:
-        return least
     low, high = space.extent
     features = np.flatnonzero(is_wanted[: len(low)] & (low <= 0) & (high >= 0) & (low < high))
-    step = max(_BLOCK // space.table.n_rows, 1)
-    for start in range(0, len(features), step):
-        sizes = np.abs(space.observed(block := features[start : start + step]))
-        nearest = sizes.min(axis=0, where=sizes > 0, initial=np.inf)
-        least[block] = np.where((sizes == 0).any(axis=0) & (nearest < np.inf), nearest, 0.0)
+    least[features] = space.summary(summaries.least_amount, features)
     return least

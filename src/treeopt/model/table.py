@@ -19,11 +19,13 @@ from treeopt.model.labels import (
     respelled,
     sorted_labels,
 )
+from treeopt.model.memo import Memo, recall
 
 if TYPE_CHECKING:
     from treeopt.model.ensemble import Feature
 
 _FLOAT64, _OBJECT = np.dtype(np.float64), np.dtype(object)
+_MANY_ROWS = 10_000  # Fewer are read again on every call.
 
 
 class Columns(NamedTuple):
@@ -73,8 +75,9 @@ class Table:
 
     def __init__(self, data: Any, name: str = "data") -> None:
         self.name = name  # the argument's name, for messages
+        data = data._data if isinstance(data, Table) else data
         self.sparse = _is_sparse(data)
-        self._data = data if self.sparse else frame_or_array(data, name)
+        self._data: Any = data if self.sparse else frame_or_array(data, name)
         if self._data.ndim != 2:
             raise InputError(f"`{name}` must be a table of rows and columns, not {data!r:.60}.")
         self.n_rows, self.width = self._data.shape
@@ -83,6 +86,13 @@ class Table:
         self.names: list[Hashable] | None = (
             self._data.columns.tolist() if hasattr(self._data, "columns") else None
         )
+        self.memo = Memo()
+        self._changeable: list[np.ndarray] = []  # the user's arrays, if the memo outlives the call
+
+    def may_change(self, values: Any) -> bool:
+        """Whether some encoded columns are the user's own memory, and so not for the memo."""
+        is_dense = isinstance(values, np.ndarray)
+        return is_dense and any(np.may_share_memory(values, own) for own in self._changeable)
 
     @cached_property
     def _own_dtypes(self) -> list[Any]:
@@ -180,7 +190,9 @@ class Table:
 
     def distinct(self, position: int) -> tuple[Any, ...]:
         """The values that occur in a column, sorted, without the missing ones."""
-        return sorted_labels(_factorize(self.column(position))[1])
+        if position not in (known := self.memo.distinct):
+            known[position] = sorted_labels(_factorize(self.column(position))[1])
+        return known[position]
 
     def holds_labels(self, position: int) -> bool:
         """Whether the column has a category dtype, or values that are not numbers."""
@@ -216,9 +228,34 @@ class Table:
         return data.astype(np.float64).to_numpy()
 
 
+class Data(Table):
+    """A copy of a table, read once so that it can be passed as `data` often.
+
+    Calls with it take no longer for more rows, once the first has found the ranges, the usual
+    values and the relations. It does not follow later changes to the table.
+
+    Parameters
+    ----------
+    table : table
+        Anything that `data` takes.
+    """
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(table)
+        self._data = self._data.copy()
+
+    def __repr__(self) -> str:
+        return f"Data({self.n_rows:,} rows, {self.width:,} columns)"
+
+
 def as_table(data: Any) -> Table | None:
     """The argument `data`, which may be None or a `Table` already."""
-    return data if data is None or isinstance(data, Table) else Table(data)
+    if data is None or isinstance(data, Table):
+        return data
+    table = Table(data)
+    if table.n_rows >= _MANY_ROWS:
+        table.memo, table._changeable = recall(table._data)
+    return table
 
 
 def read_table(

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,7 @@ class Background:
 
     def __getstate__(self) -> dict[str, Any]:
         space = copy.copy(self.model_space)
-        space.models, space._computed_by = [], []
+        space.models, space._computed_by, space._known = [], [], {}
         if space.table is not None:
             space.table = space.table._replace(values=np.empty((0, space.width)), unknown={})
         kept = ("n_rows", "kinds", "tolerances", "axes", "histograms", "usual")
@@ -138,20 +138,21 @@ class Background:
 def _with_sample(space: Space) -> Space:
     """The space with a copy of some rows of `data`, and no reference to the rest."""
     light = copy.copy(space)
-    light.data, light.extent = None, space.extent
+    light.data, light.extent, light._known = None, space.extent, {}
     if (table := space.table) is not None:
-        least, most = _SAMPLE_ROWS
-        count = min(max(_SAMPLE_ENTRIES // space.width, least), most)
-        values = table.values
-        if table.n_rows <= count:
-            sample = copy.deepcopy(values)
-        else:
-            rows = np.arange(count) * table.n_rows // count
-            rows += (_JITTER[:count] * (table.n_rows // count)).astype(np.intp)
-            is_by_column = isinstance(values, np.ndarray) and values.flags.f_contiguous
-            sample = values.T.take(rows, axis=1).T if is_by_column else values[rows]
-        light.table = table._replace(values=sample)
+        light.table = table._replace(values=space.once("sample", partial(_sample, table.values)))
     return light
+
+
+def _sample(values: Any) -> Any:
+    (least, most), (n_rows, width) = _SAMPLE_ROWS, values.shape
+    count = min(max(_SAMPLE_ENTRIES // width, least), most)
+    if n_rows <= count:
+        return copy.deepcopy(values)
+    rows = np.arange(count) * n_rows // count
+    rows += (_JITTER[:count] * (n_rows // count)).astype(np.intp)
+    is_by_column = isinstance(values, np.ndarray) and values.flags.f_contiguous
+    return values.T.take(rows, axis=1).T if is_by_column else values[rows]
 
 
 def _made_up_data(space: Space, width: int) -> Table:
