@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from expression_oracle import GRID, Drawer, models
 
 import treeopt
@@ -105,6 +106,31 @@ def test_the_nearest_point_of_a_plane_and_the_farthest_from_some_rows(norm):
     corners = pd.DataFrame(itertools.product((0.0, 1.0), repeat=3), columns=[*"abc"])
     farthest = treeopt.optimize(treeopt.distance(corners, norm=norm), "max", bounds=bounds)
     assert farthest.value == pytest.approx(np.linalg.norm([0.5] * 3, float(norm)), rel=1e-8)
+
+
+@pytest.fixture(scope="module")
+def shares():
+    labels = np.random.default_rng(0).integers(0, 8, len(GRID))
+    return xgboost.XGBClassifier(n_estimators=8, max_depth=3).fit(GRID, labels)
+
+
+@pytest.mark.parametrize("sense", ["max", "min"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda a, b, p: (a * p, []),
+        lambda a, b, p: (3 - (a - 4.5) * (0.1 - p), []),
+        lambda a, b, p: (p * (a - 2 * b), [a + b <= 9]),
+        lambda a, b, p: ((a - 1) * (1 - 9 * p), [a * b >= 7, p >= 0.1]),
+    ],
+)
+def test_a_factor_times_a_softmax_needs_few_nodes(shares, build, sense):
+    values, holds = build(GRID.a, GRID.b, shares.predict_proba(GRID)[:, 5].astype(float))
+    objective, limits = build(f("a"), f("b"), prediction(shares, 5))
+    result = treeopt.optimize(objective, sense, data=GRID, constraints=limits, threads=1)
+    best = getattr(values[np.all([values.notna(), *holds], axis=0)], sense)()
+    assert (result.status, result.value) == ("optimal", pytest.approx(best, abs=1e-6))
+    assert result.stats.nodes < 200
 
 
 def test_a_limit_that_the_best_input_meets_exactly_admits_it():

@@ -18,6 +18,7 @@ from treeopt.problem.edit import Variant
 from treeopt.problem.forest import evaluate
 from treeopt.problem.solver import PreparedSolver, Solver
 from treeopt.problem.structure import Points, Problem
+from treeopt.search import Search
 from treeopt.solve.answers import NO_FEATURES, Answer, Checked, as_answer, check_one, check_points
 from treeopt.solve.change import ChangeSolver
 from treeopt.solve.corrections import Corrections
@@ -25,6 +26,7 @@ from treeopt.solve.far_ends import ScaleByScale
 from treeopt.solve.nonlinear.solver import NonlinearSolver
 from treeopt.solve.options import Auto
 from treeopt.solve.outliers import WithoutOutliers, check_accuracy, has_outliers
+from treeopt.solve.product import ProductSolver
 from treeopt.solve.robust import RobustSolver
 from treeopt.solve.starts import best_rows
 from treeopt.solve.task import Task
@@ -186,7 +188,10 @@ class PreparedTask:
     def _prepare(self, problem: Problem) -> PreparedSolver:
         task = self.task
         linear = task.layout.cancelling(WithoutOutliers(self.solver))
-        solver: Solver = ChangeSolver(NonlinearSolver(linear))
+        solver: Solver = NonlinearSolver(linear)
+        if isinstance(self.solver, Search):  # No other solver takes a softmax.
+            solver = ProductSolver(solver)
+        solver = ChangeSolver(solver)
         if task.adversaries is not None:
             solver = RobustSolver(solver, task.adversaries, task.units)
         return ScaleByScale(solver, task.units.sizes, task.close_ends).prepare(problem)

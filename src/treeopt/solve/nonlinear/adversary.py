@@ -22,6 +22,7 @@ from treeopt.solve.adversary import Adversary, Policy
 from treeopt.solve.nonlinear.followers import Followers
 from treeopt.solve.nonlinear.solver import NonlinearSolver
 from treeopt.solve.outliers import WithoutOutliers
+from treeopt.solve.product import ProductSolver
 
 _STEP = 1e-6  # of a score's range, over which a slope is measured
 _DEPTH_GAP = 0.01
@@ -94,7 +95,8 @@ class NonlinearAdversary:
         rows = scaled(self.problem.rows, [0], -1.0)  # Only row 0 can hold a softmax.
         rows = rows._replace(softmax=tuple(t._replace(sign=-t.sign) for t in rows.softmax))
         problem = self._within(self.problem._replace(rows=rows), allowed, low, high)
-        found = NonlinearSolver(WithoutOutliers(Search())).prepare(problem).solve(run)
+        solver = ProductSolver(NonlinearSolver(WithoutOutliers(Search())))
+        found = solver.prepare(problem).solve(run)
         if found.status == Status.INTERRUPTED:
             raise KeyboardInterrupt
         return found
