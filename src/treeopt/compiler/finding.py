@@ -7,6 +7,8 @@ rows, and kept only if so many rows agree that no search of this size would have
 import math
 import re
 from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -69,12 +71,12 @@ def _sums(sample: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
     gram = centred.T @ centred
     sizes = np.sqrt(gram.diagonal())
     varied = np.flatnonzero(sizes > 0)
-    gram = (gram / np.outer(sizes, sizes).clip(np.finfo(float).tiny))[np.ix_(varied, varied)]
+    gram = gram[varied][:, varied] / sizes[varied] / sizes[varied, None]
     unexplained = np.linalg.cholesky(gram + _DEPENDENT / 1e3 * np.eye(len(gram))).diagonal() ** 2
     is_dependent = unexplained < _DEPENDENT
     for last in np.flatnonzero(is_dependent[: len(sample) - 1]).tolist():
         basis = np.flatnonzero(~is_dependent[:last])
-        shares = np.linalg.solve(gram[np.ix_(basis, basis)], gram[basis, last])
+        shares = np.linalg.solve(gram[basis][:, basis], gram[basis, last])
         coefficients = np.rint(shares * sizes[varied[last]] / sizes[varied[basis]])
         if np.abs(coefficients).max(initial=0) == 1:
             used = np.flatnonzero(coefficients)
@@ -88,14 +90,12 @@ def _products(sample: np.ndarray) -> Iterator[list[int]]:
     order = totals.argsort()
     first = totals[order].searchsorted(pairs * (1 - FLOAT32_ROUNDING))
     end = totals[order].searchsorted(pairs * (1 + FLOAT32_ROUNDING))
-    for a, b in np.argwhere(first < end).tolist():
+    for a, b in np.argwhere(np.triu(first < end)).tolist():
         for c in order[first[a, b] : end[a, b]].tolist():
-            if (
-                a <= b
-                and c not in (a, b)
-                and np.allclose(sample[:, a] * sample[:, b], sample[:, c])
-            ):
-                yield [a, b, c]
+            if c not in (a, b):
+                error = np.abs(sample[:, a] * sample[:, b] - sample[:, c])
+                if (error <= 2 * FLOAT32_ROUNDING * np.abs(sample[:, c])).all():
+                    yield [a, b, c]
 
 
 class _Found:
@@ -105,6 +105,7 @@ class _Found:
         self._space, self._is_flag = space, is_flag
         self.relations: list[Relation] = []
         self._parts: dict[int, set[int]] = {}  # of each derived feature, and theirs in turn
+        self._hashes: dict[int, np.ndarray] = {}  # of the rows of a sample, by its size
 
     def add_named_dummies(self) -> None:
         """Flags whose names begin alike, as those of `get_dummies` do, and are never 1 together."""
@@ -128,37 +129,38 @@ class _Found:
             ones, counts = values.sum(axis=1), values.sum(axis=0)
             overlaps = (counts.sum() ** 2 - counts @ counts) / (2 * len(values))
             is_complete = bool(ones.min() == 1)
-            is_sure = (_surprise(values) if is_complete else overlaps) >= _OVERLAPS
+            is_sure = _is_surprising(values, _OVERLAPS) if is_complete else overlaps >= _OVERLAPS
             if ones.max() == 1 and is_sure and np.isin(values, (0, 1)).all():
                 self._add_dummies(group, is_complete)
                 taken.update(group)
 
     def add_sum(self, columns: list[int], coefficients: np.ndarray) -> None:
         values = self._values(columns)
-        known = values[np.isfinite(values).all(axis=1)]
+        spare = np.abs(values) @ np.full(len(columns), self._rounding(columns))
+        is_known = np.isfinite(spare)
+        known, spare = values.compress(is_known, axis=0), spare[is_known]
         if self._is_flag[columns].all() and np.isin(known, (0, 1)).all():
             is_one = (values.sum(axis=1) == 1).all()
             if is_one and self._is_beyond_chance(columns):
                 self._add_dummies(columns, True)
             return
-        totals, spare = known @ coefficients, self._rounding(columns) * np.abs(known).sum(axis=1)
+        totals = known @ coefficients
         middle = totals[spare.argmin()]
-        constants = (0.0, *(float(f"{middle:.{digits}g}") for digits in range(1, 16)))
+        constants = chain([0.0], (float(f"{middle:.{digits}g}") for digits in range(1, 16)))
         total = next((c for c in constants if (np.abs(totals - c) <= spare).all()), None)
         if total is None or len(columns) < 3 or not self._is_beyond_chance(columns):
             return
         # A total is derived from its parts where that is possible, and otherwise the last column.
-        is_total = [(coefficients == own).sum() == 1 for own in coefficients]
-        for place in sorted(range(len(columns)), key=lambda k: (is_total[k], k), reverse=True):
-            sign, others = coefficients[place], np.delete(np.arange(len(columns)), place)
-            others = others[np.argsort(sign * coefficients[others], kind="stable")]
-            terms = (float(-sign * coefficients[k]) * self._feature(columns[k]) for k in others)
-            computed = sign * (total - values[:, others] @ coefficients[others])
-            is_known = np.isfinite(computed) == np.isfinite(values[:, place])
-            if is_known.all() and self._add(
-                columns[place], sum(terms, Expression([], sign * total))
-            ):
-                return
+        signs, names, places = coefficients.tolist(), self._space.names, range(len(columns))
+        is_finite = np.isfinite(values.compress(~is_known, axis=0))
+        for place in sorted(places, key=lambda k: (signs.count(signs[k]) == 1, k), reverse=True):
+            sign = signs[place]
+            others = sorted((k for k in places if k != place), key=lambda k: sign * signs[k])
+            # It must be missing exactly where one of its parts is.
+            if (is_finite[:, others].all(axis=1) == is_finite[:, place]).all():
+                terms: list[Any] = [(Input(names[columns[k]]), -sign * signs[k]) for k in others]
+                if self._add(columns[place], Expression(terms, sign * total + 0.0)):
+                    return
 
     def add_product(self, a: int, b: int, c: int) -> None:
         columns = list(dict.fromkeys((a, b, c)))
@@ -199,18 +201,20 @@ class _Found:
     def _is_beyond_chance(self, columns: list[int]) -> bool:
         ways = min(len(columns) * math.log(2 * self._space.width), self._space.width * math.log(3))
         samples = (self._distinct_rows(columns, count) for count in (_FEW_ROWS, _MOST_ROWS))
-        return any(_surprise(sample) >= ways + _SURPRISE for sample in samples)
+        return any(_is_surprising(sample, ways + _SURPRISE) for sample in samples)
 
     def _distinct_rows(self, columns: list[int], count: int) -> np.ndarray:
         """Some columns of a sample. A copy of a row is no more evidence, unless all are flags."""
         assert self._space.table is not None
         rows = slice(None, None, max(self._space.table.n_rows // count, 1))
+        values, width = _zeroed(self._values(columns, rows)), self._space.width
         if self._is_flag.all():
-            return self._values(columns, rows)
-        others = np.linspace(0, self._space.width - 1, min(self._space.width, 32)).astype(np.intp)
-        values = np.nan_to_num(self._values([*columns, *others.tolist()], rows))
-        _, distinct = np.unique(values @ np.resize(_WEIGHTS, values.shape[1]), return_index=True)
-        return values[distinct, : len(columns)]
+            return values
+        if count not in self._hashes:
+            others = _zeroed(self._values(list(range(0, width, math.ceil(width / 32))), rows))
+            self._hashes[count] = others @ _WEIGHTS[-others.shape[1] :]
+        hashes = self._hashes[count] + values @ _WEIGHTS[: len(columns)]
+        return values[np.unique(hashes, return_index=True)[1]]
 
     def _values(self, columns: list[int], rows: slice | None = None) -> np.ndarray:
         return self._space.observed(np.array(columns), rows)
@@ -223,7 +227,11 @@ class _Found:
         return FLOAT32_ROUNDING if is_single else RELATION_ROUNDING
 
 
-def _surprise(values: np.ndarray) -> float:
-    """Minus the log of the chance that a shuffle leaves the most varied column as it is."""
+def _zeroed(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def _is_surprising(values: np.ndarray, least: float) -> bool:
+    """Whether a shuffle leaves some column as it is with a chance of at most exp(-least)."""
     counts = (np.unique(column, return_counts=True)[1] for column in values.T)
-    return max(float(-own @ np.log(own / len(values))) for own in counts)
+    return any(-own @ np.log(own / len(values)) >= least for own in counts)
