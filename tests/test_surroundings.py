@@ -75,7 +75,9 @@ def with_a_small_kernel(folder):
         "from treeopt.core import jit, tens\n"
         "from treeopt.core.between import ONES\n"
         "@jit.lean_kernel\n"
-        "def total(): return tens.TENS + ONES"
+        "def ones(scale): return scale * ONES\n"
+        "@jit.lean_kernel\n"
+        "def total(): return tens.TENS + ones(1)"
     )
     return package
 
@@ -95,6 +97,32 @@ def test_the_kernel_cache_follows_imported_constants_and_nothing_else(tmp_path):
     assert output_of(SMALL_KERNEL, tmp_path) == ["12", "compiled"]
     (package / "core/tens.py").write_text("TENS = 20")
     assert output_of(SMALL_KERNEL, tmp_path) == ["22", "compiled"]
+
+
+def test_a_cached_kernel_finds_one_that_it_calls_and_that_is_compiled_anew(tmp_path):
+    package = with_a_small_kernel(tmp_path)
+    assert output_of(SMALL_KERNEL, tmp_path) == ["11", "compiled"]
+    next(package.rglob("small.ones*.nbi")).unlink()
+    first = "from treeopt.core.small import ones; ones(0.5)"
+    assert output_of(first + SMALL_KERNEL, tmp_path) == ["11", "cached"]
+
+
+# Permissions do not bind the superuser, so the folders are made read-only from within.
+ELSEWHERE = """
+import llvmlite.binding, os, tempfile
+llvmlite.binding.get_host_cpu_name = lambda: "another"
+def refuse(*arguments, **options): raise PermissionError
+tempfile.TemporaryFile = os.replace = refuse
+from treeopt.core.small import ones
+assert ones(0.5) == 0.5
+"""
+
+
+def test_a_cache_serves_once_copied_and_read_only_on_another_processor(tmp_path):
+    with_a_small_kernel(tmp_path / "built")
+    assert output_of(SMALL_KERNEL, tmp_path / "built") == ["11", "compiled"]
+    shutil.copytree(tmp_path / "built", tmp_path / "run", copy_function=shutil.copyfile)
+    assert output_of(ELSEWHERE + SMALL_KERNEL, tmp_path / "run") == ["11", "cached"]
 
 
 def test_kernels_run_from_a_zip_file(tmp_path):

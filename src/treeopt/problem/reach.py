@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import lean_kernel, subkernel
+from treeopt.core.jit import lean_kernel, signed, subkernel
 from treeopt.errors import InputError
 from treeopt.problem.structure import Cells, Forest, Splits
 
@@ -17,7 +17,8 @@ DEPTH_FIRST = np.empty(0, np.int32)  # in place of `left`: the left child of nod
 MAX_NODES = 50_000_000
 
 _FIRST_CAPACITY = 1024
-_PATH_FULL, _COPY_FULL = -1, -2
+_NODES_AT_ONCE = 1 << 20  # after which the walk pauses, so that Ctrl-C is heard
+_PAUSED, _PATH_FULL, _COPY_FULL = range(3)
 
 _SLICE = np.dtype([("first", np.int32), ("end", np.int32)])
 # A split on the path at which both sides are reachable. Its feature had the runs `before`, and its
@@ -64,21 +65,27 @@ def reach(nodes: Nodes, cells: Cells, splits: Splits, allowed: np.ndarray) -> Re
     allowed_below = np.zeros(len(allowed) + 1, np.int32)
     allowed.cumsum(out=allowed_below[1:])
     trees, features = len(nodes.root), len(cells.integer)
-    capacity, room = _FIRST_CAPACITY, len(nodes.right)
+    right, origin = np.empty((2, len(nodes.right)), np.int32)
+    copy = Reached(np.zeros(trees + 1, np.int32), right, origin, np.empty(trees, np.int32))
+    capacity, tree = _FIRST_CAPACITY, 0
     while True:
-        right, origin = np.empty((2, room), np.int32)
-        copy = Reached(np.empty(trees + 1, np.int32), right, origin, np.empty(trees, np.int32))
         # Feature i begins with run i, which holds all its cells.
         runs, live = np.empty(features + capacity, _SLICE), np.empty(features, _SLICE)
         runs["first"][:features], runs["end"][:features] = cells.start[:-1], cells.start[1:]
         live["first"], live["end"] = np.arange(features), np.arange(1, features + 1)
         path = _Path(allowed_below, runs, live, np.empty(capacity, _FORK))
-        if (count := _copy_reachable(nodes, splits, path, copy)) >= 0:
-            return copy._replace(right=right[:count].copy(), origin=origin[:count])
-        if count == _PATH_FULL:
+        tree, state = _copy_reachable(nodes, splits, path, copy, tree)
+        count = copy.root[tree]
+        if tree == trees:
+            return copy._replace(right=copy.right[:count].copy(), origin=copy.origin[:count])
+        if state == _PAUSED:
+            continue
+        if state == _PATH_FULL:
             capacity *= 8
-        elif room < MAX_NODES:
-            room = min(8 * room, MAX_NODES)
+        elif len(right) < MAX_NODES:
+            right, origin = np.empty((2, min(8 * len(right), MAX_NODES)), np.int32)
+            right[:count], origin[:count] = copy.right[:count], copy.origin[:count]
+            copy = copy._replace(right=right, origin=origin)
         else:
             raise InputError(
                 f"The model's splits on combinations of features come to over {MAX_NODES:,} nodes "
@@ -102,15 +109,19 @@ def gather(
 
 
 @lean_kernel
-def _copy_reachable(nodes: Nodes, splits: Splits, path: _Path, copy: Reached) -> int:
-    """Copy the reachable nodes and count them, or say which arrays are too small."""
-    count = 0
-    for tree in range(len(nodes.root)):
+def _copy_reachable(
+    nodes: Nodes, splits: Splits, path: _Path, copy: Reached, first: int
+) -> tuple[int, int]:
+    """Copy the reachable nodes of the trees from the `first` on. Say where it stopped, and why."""
+    count = signed(copy.root[first])
+    for tree in range(first, len(nodes.root)):
         copy.root[tree] = count
+        if count > copy.root[first] + _NODES_AT_ONCE:
+            return tree, _PAUSED
         node, depth, top = nodes.root[tree], 0, len(path.live)  # `top` is that of the runs' stack
         while True:
             if count == len(copy.origin):
-                return _COPY_FULL
+                return tree, _COPY_FULL
             split = nodes.split[node]
             if split < 0:
                 copy.origin[count], copy.right[count] = node, -1
@@ -126,7 +137,7 @@ def _copy_reachable(nodes: Nodes, splits: Splits, path: _Path, copy: Reached) ->
             live = path.live[splits.feature[split]]
             most = live["end"] - live["first"] + splits.start[split + 1] - splits.start[split]
             if top + 2 * most > len(path.runs) or depth == len(path.forks):
-                return _PATH_FULL
+                return tree, _PATH_FULL
             left_end, right_end = _share_runs(splits, split, path, top, top + most)
             left_child = nodes.left[node] if len(nodes.left) else node + 1
             if left_end == top or right_end == top + most:
@@ -144,7 +155,7 @@ def _copy_reachable(nodes: Nodes, splits: Splits, path: _Path, copy: Reached) ->
             count -= 1
             copy.decided[tree] = node
     copy.root[len(nodes.root)] = count
-    return count
+    return len(nodes.root), _PAUSED
 
 
 @subkernel
