@@ -5,6 +5,9 @@ A name is `LIBRARY:DATASET[:DEPTH:TREES][:OPTION...]`, such as `xgb:concrete:6:5
 learning rate of 0.1. The libraries are xgb, lgbm, hgb, rf and catboost. The options are `rows=75`
 (per cent of the rows) and `bins=32`.
 
+`table:DATASET:KIND` is fitted on the numeric columns, with a standardised target. A kind is a
+library with its defaults, or `xgb1000` or `lgbm1000` for 1000 trees at a learning rate of 0.03.
+
     python benchmarks/models.py DATA [NAME...]    # fit ahead of time
 """
 
@@ -17,6 +20,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
 
 CACHE = Path(os.environ.get("TREEOPT_BENCHMARK_CACHE", "~/.cache/treeopt-benchmarks")).expanduser()
 
@@ -74,6 +78,17 @@ STUDY = [
     *(f"xgb:concrete:{size}:rows=75:bins=64" for size in ("4:1000", "11:1000")),
     *(f"xgb:winequality_red:{size}:rows=75" for size in ("6:100", "6:500")),
 ]
+TABLE_DATASETS = [
+    "abalone",
+    "ailerons",
+    "ames_housing",
+    "california_housing",
+    "cpu_act",
+    "solubility",
+    "winequality_red",
+]
+TABLE_KINDS = ["xgb", "lgbm", "rf", "catboost", "xgb1000", "lgbm1000"]
+TABLE = [f"table:{dataset}:{kind}" for dataset in TABLE_DATASETS for kind in TABLE_KINDS]
 
 
 def load(folder: Path | str, name: str) -> Any:
@@ -83,7 +98,7 @@ def load(folder: Path | str, name: str) -> Any:
         return _ox2(Path(folder), *map(int, rest))
     path = CACHE / f"{name.replace(':', '-')}.pickle"
     if not path.exists():
-        model = _fit(folder, library, *rest)
+        model = _fit_for_table(folder, *rest) if library == "table" else _fit(folder, library, *rest)
         CACHE.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")
         unfinished.write_bytes(pickle.dumps(model))
@@ -115,6 +130,20 @@ def _fit(folder: Path | str, library: str, dataset: str, *details: str) -> Any:
         rows = np.random.default_rng(0).permutation(rows)[: len(rows) * options["rows"] // 100]
     estimator = _estimator(library, size, options.get("bins"))
     return estimator.fit(datasets.as_numbers(inputs)[rows], target[rows])
+
+
+def numeric_columns(folder: Path | str, dataset: str) -> tuple[pd.DataFrame, np.ndarray]:
+    inputs, target = datasets.load(folder, dataset)
+    return inputs.select_dtypes("number").fillna(0), (target - target.mean()) / target.std()
+
+
+def _fit_for_table(folder: Path | str, dataset: str, kind: str) -> Any:
+    estimator = _estimator(kind.removesuffix("1000"), [], None)
+    if kind.endswith("1000"):
+        estimator.set_params(n_estimators=1000, learning_rate=0.03)
+    if kind == "xgb1000":
+        estimator.set_params(subsample=0.8, colsample_bytree=0.8)
+    return estimator.fit(*numeric_columns(folder, dataset))
 
 
 def _estimator(library: str, size: list[int], bins: int | None) -> Any:
