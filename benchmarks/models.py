@@ -98,7 +98,9 @@ def load(folder: Path | str, name: str) -> Any:
         return _ox2(Path(folder), *map(int, rest))
     path = CACHE / f"{name.replace(':', '-')}.pickle"
     if not path.exists():
-        model = _fit_for_table(folder, *rest) if library == "table" else _fit(folder, library, *rest)
+        model = (
+            _fit_for_table(folder, *rest) if library == "table" else _fit(folder, library, *rest)
+        )
         CACHE.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")
         unfinished.write_bytes(pickle.dumps(model))

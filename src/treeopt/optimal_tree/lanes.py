@@ -12,16 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import extending
 from numba.core import cgutils
+
+from treeopt.core.intrinsics import I32, I64
 
 LANES = 32
 SIDES = (0, 1)  # left and right
 _WIDTHS = (16, 32, 64)  # of a lane, in bits
-
-I32, I64 = ir.IntType(32), ir.IntType(64)
-
-intrinsic: Any = extending.intrinsic  # Its type stub counts the typing context as an argument.
 
 
 class Lanes(NamedTuple):
@@ -41,19 +38,6 @@ def vectors(*shape: int) -> np.ndarray:
     memory = np.empty(size + LANES, np.int64)
     start = -(memory.ctypes.data // 8) % LANES
     return memory[start : start + size].reshape(*shape, LANES)
-
-
-def unpack(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    """An intrinsic's arguments, with arrays and named tuples opened to their fields."""
-    opened = []
-    for kind, value in zip(kinds, values, strict=True):
-        if hasattr(kind, "instance_class"):
-            fields = cgutils.unpack_tuple(builder, value)
-            value = kind.instance_class(*unpack(context, builder, kind, fields))
-        elif hasattr(kind, "ndim"):
-            value = context.make_array(kind)(context, builder, value)
-        opened.append(value)
-    return opened
 
 
 def branches(builder: Any, *choices: tuple[Any, int]) -> Iterator[tuple[int, ...]]:

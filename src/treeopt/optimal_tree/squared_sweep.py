@@ -14,7 +14,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from treeopt.optimal_tree.dataset import ROW
-from treeopt.optimal_tree.lanes import I32, I64, LANES, SIDES, Emitter, branches
+from treeopt.core.intrinsics import I32, I64
+from treeopt.optimal_tree.lanes import LANES, SIDES, Emitter, branches
 from treeopt.optimal_tree.squares import NOISE, PARTS, VALUE, WEIGHT
 
 _GROUP = 16  # lanes in one walk; the sums of more would not fit in the registers

@@ -10,7 +10,8 @@ import numpy as np
 from numba import types
 
 from treeopt.optimal_tree.dataset import ROW, is_squared
-from treeopt.optimal_tree.lanes import I64, SIDES, Emitter, intrinsic, unpack, variants
+from treeopt.core.intrinsics import I64, intrinsic, unpack
+from treeopt.optimal_tree.lanes import SIDES, Emitter, variants
 from treeopt.optimal_tree.squared_sweep import emit_squared_sweep
 
 NO_LIMIT, ROWS, ROWS_AND_WEIGHT = range(3)  # which limits a stump's leaves keep to
