@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
-from noise_models import wide_model
+from support.noise_models import wide_model
 
 import treeopt
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from noise_models import OPTIONS, grid_model, wide_model
+from support.noise_models import OPTIONS, grid_model, wide_model
 
 import treeopt
 from treeopt.core import dispatch, jit, run

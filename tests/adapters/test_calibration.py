@@ -10,7 +10,6 @@ import pandas as pd
 import pyscipopt
 import pytest
 import xgboost as xgb
-from oracles import LABELS, Case, axis, check, check_counterfactuals, classes_of, sample
 from scipy.special import expit
 from sklearn import ensemble as sk
 from sklearn.calibration import CalibratedClassifierCV
@@ -21,6 +20,15 @@ from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClas
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.adapter_oracle import (
+    LABELS,
+    Case,
+    axis,
+    check,
+    check_counterfactuals,
+    classes_of,
+    sample,
+)
 
 import treeopt
 

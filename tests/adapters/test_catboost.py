@@ -5,7 +5,15 @@ import catboost
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import LABELS, Case, axis, check, check_counterfactuals, classes_of, sample
+from support.adapter_oracle import (
+    LABELS,
+    Case,
+    axis,
+    check,
+    check_counterfactuals,
+    classes_of,
+    sample,
+)
 
 import treeopt
 

@@ -12,11 +12,11 @@ import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
-from oracles import LABELS, sample
 from sklearn.base import clone
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import all_estimators
+from support.adapter_oracle import LABELS, sample
 
 import treeopt
 from treeopt.adapters.registry import READERS

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from oracles import LABELS, Case, check_optima, classes_of, sample
 from sklearn import ensemble
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.datasets import load_wine
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
+from support.adapter_oracle import LABELS, Case, check_optima, classes_of, sample
 
 import treeopt
 from treeopt import Ensemble

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import LABELS, Case, check, check_counterfactuals, classes_of, sample
+from support.adapter_oracle import LABELS, Case, check, check_counterfactuals, classes_of, sample
 
 import treeopt
 

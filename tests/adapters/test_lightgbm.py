@@ -2,7 +2,7 @@ import lightgbm as lgb
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import LABELS, Case, check, classes_of, sample
+from support.adapter_oracle import LABELS, Case, check, classes_of, sample
 
 import treeopt
 

@@ -2,7 +2,6 @@ import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
-from oracles import LABELS, Case, check, classes_of, sample
 from sklearn import ensemble
 from sklearn import preprocessing as pre
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
@@ -11,6 +10,7 @@ from sklearn.model_selection import GridSearchCV, HalvingGridSearchCV, Randomize
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.adapter_oracle import LABELS, Case, check, classes_of, sample
 
 import treeopt
 

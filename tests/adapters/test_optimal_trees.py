@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from labelled_table import HOMES, X, Y
 from sklearn.datasets import load_iris
+from support.labelled_table import HOMES, X, Y
 
 import treeopt
 from treeopt import OptimalTreeClassifier, OptimalTreeRegressor

@@ -5,7 +5,12 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import (
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.adapter_oracle import (
     LABELS,
     Case,
     check,
@@ -14,11 +19,6 @@ from oracles import (
     check_thresholds,
     sample,
 )
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.compose import make_column_transformer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import treeopt
 

@@ -5,7 +5,6 @@ import pytest
 import scipy.sparse
 import xgboost as xgb
 from catboost import CatBoostRegressor
-from oracles import LABELS, Case, check, check_ranges, classes_of, sample
 from sklearn import preprocessing as pre
 from sklearn.compose import make_column_transformer as by_column
 from sklearn.decomposition import PCA
@@ -18,6 +17,7 @@ from sklearn.ensemble import (
 from sklearn.feature_selection import SelectKBest, VarianceThreshold, f_regression
 from sklearn.impute import KNNImputer, MissingIndicator, SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
+from support.adapter_oracle import LABELS, Case, check, check_ranges, classes_of, sample
 
 import treeopt
 

@@ -1,11 +1,19 @@
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import LABELS, Case, check, check_ranges, check_thresholds, classes_of, sample
 from sklearn import ensemble
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.adapter_oracle import (
+    LABELS,
+    Case,
+    check,
+    check_ranges,
+    check_thresholds,
+    classes_of,
+    sample,
+)
 
 import treeopt
 

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import xgboost as xgb
-from oracles import LABELS, sample
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from support.adapter_oracle import LABELS, sample
 
 import treeopt
 from treeopt.model.ensemble import Feature

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from oracles import Case, check, classes_of, sample
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, VotingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from support.adapter_oracle import Case, check, classes_of, sample
 
 import treeopt
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xgboost as xgb
-from oracles import LABELS, Case, check, check_ranges, classes_of, sample
+from support.adapter_oracle import LABELS, Case, check, check_ranges, classes_of, sample
 
 import treeopt
 

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 import pytest
-from box_oracle import KINDS, world
+from support.box_oracle import KINDS, world
 
 import treeopt
 

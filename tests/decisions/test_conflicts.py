@@ -4,8 +4,8 @@ import traceback
 import numpy as np
 import pandas as pd
 import pytest
-from noise_models import wide_model
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.noise_models import wide_model
 
 import treeopt
 from treeopt import feature as f

@@ -4,9 +4,9 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, fitted
 from scipy.ndimage import minimum_filter1d
 from sklearn.tree import DecisionTreeRegressor
+from support.pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, fitted
 
 import treeopt
 from treeopt import prediction

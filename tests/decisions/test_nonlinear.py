@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from expression_oracle import GRID, Drawer, models
+from support.expression_oracle import GRID, Drawer, models
 
 import treeopt
 from treeopt import feature as f

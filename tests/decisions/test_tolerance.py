@@ -10,11 +10,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from deviation_oracle import CLASSIFIERS, POINTS, REGRESSORS, Deviations, ends, fitted, predict
-from noise_models import wide_model
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.tree import DecisionTreeRegressor
+from support.deviation_oracle import (
+    CLASSIFIERS,
+    POINTS,
+    REGRESSORS,
+    Deviations,
+    ends,
+    fitted,
+    predict,
+)
+from support.noise_models import wide_model
 
 import treeopt
 from treeopt import feature as f

@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from allocation_oracle import (
+from sklearn.ensemble import GradientBoostingRegressor
+from support.allocation_oracle import (
     CHOICES,
     all_plans,
     best_amounts,
@@ -15,8 +16,7 @@ from allocation_oracle import (
     inputs_of,
     shop,
 )
-from grid_oracle import Interrupting
-from sklearn.ensemble import GradientBoostingRegressor
+from support.grid_oracle import Interrupting
 
 import treeopt
 from treeopt import feature, prediction, total

@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from grid_oracle import KINDS, Interrupting, grid
 from sklearn.tree import DecisionTreeRegressor
+from support.grid_oracle import KINDS, Interrupting, grid
 
 import treeopt
 from treeopt import feature

@@ -8,8 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from advice_oracle import GRID, LIBRARIES, allowed_inputs, changes, distances, fitted, labels_of
-from grid_oracle import Interrupting
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
 from sklearn.ensemble import (
@@ -19,6 +17,16 @@ from sklearn.ensemble import (
 )
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from support.advice_oracle import (
+    GRID,
+    LIBRARIES,
+    allowed_inputs,
+    changes,
+    distances,
+    fitted,
+    labels_of,
+)
+from support.grid_oracle import Interrupting
 
 import treeopt
 from treeopt import feature as f

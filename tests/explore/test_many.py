@@ -7,9 +7,9 @@ import pandas as pd
 import polars
 import pytest
 import xgboost
-from grid_oracle import KINDS, Interrupting, grid
 from scipy import sparse
 from sklearn.ensemble import GradientBoostingRegressor
+from support.grid_oracle import KINDS, Interrupting, grid
 
 import treeopt
 from treeopt import feature, total

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from grid_oracle import KINDS, Interrupting, grid
 from sklearn.tree import DecisionTreeRegressor
+from support.grid_oracle import KINDS, Interrupting, grid
 
 import treeopt
 from treeopt import feature

@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from grid_oracle import grid
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from sklearn.ensemble import GradientBoostingRegressor
+from support.grid_oracle import grid
 
 import treeopt
 from treeopt import feature

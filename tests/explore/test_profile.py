@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import xgboost
-from grid_oracle import KINDS, Interrupting, grid
 from sklearn.ensemble import RandomForestRegressor
+from support.grid_oracle import KINDS, Interrupting, grid
 
 import treeopt
 from treeopt import feature

@@ -6,8 +6,8 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from grid_oracle import Interrupting, grid
 from sklearn.metrics import mean_absolute_error, r2_score
+from support.grid_oracle import Interrupting, grid
 
 import treeopt
 

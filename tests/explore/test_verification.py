@@ -7,8 +7,8 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from grid_oracle import Interrupting
-from pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, SIZES, fitted
+from support.grid_oracle import Interrupting
+from support.pair_oracle import LIBRARIES, POINTS, SEEDS, SHAPE, SIZES, fitted
 
 import treeopt
 from treeopt import feature, monotonicity, sensitivity

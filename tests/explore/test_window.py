@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from deviation_oracle import CLASSIFIERS, POINTS, REGRESSORS, VALUES, fitted, predict
-from noise_models import wide_model
+from support.deviation_oracle import CLASSIFIERS, POINTS, REGRESSORS, VALUES, fitted, predict
+from support.noise_models import wide_model
 
 import treeopt
 from treeopt import feature as f

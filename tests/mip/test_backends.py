@@ -6,10 +6,10 @@ import threading
 import gurobipy
 import numpy as np
 import pytest
-from cell_problems import optimum, random_problem, row_units
-from mip_models import BACKENDS, GRID, grid_model, noisy_model
 from scipy import sparse
 from sklearn.base import clone
+from support.cell_problems import optimum, random_problem, row_units
+from support.mip_models import BACKENDS, GRID, grid_model, noisy_model
 
 import treeopt
 from treeopt.backends.program import Program

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pyomo.environ as pyo
 import pytest
-from host_models import Pyomo
-from mip_models import GRID, grid_model
 from pyomo.gdp import Disjunct, Disjunction
 from sklearn.tree import DecisionTreeRegressor
+from support.host_models import Pyomo
+from support.mip_models import GRID, grid_model
 
 import treeopt
 

@@ -2,11 +2,11 @@ import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
-from file_readers import READERS
-from mip_models import GRID, LIBRARIES, grid_model
 from scipy.optimize import milp
 from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.tree import DecisionTreeRegressor
+from support.file_readers import READERS
+from support.mip_models import GRID, LIBRARIES, grid_model
 
 import treeopt
 from treeopt import feature, prediction

@@ -2,10 +2,10 @@ import math
 
 import numpy as np
 import pytest
-from cell_problems import optimum, random_problem, row_units, row_values
-from mip_models import BACKENDS, GRID, LIBRARIES, grid_model, noisy_model
 from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.tree import DecisionTreeRegressor
+from support.cell_problems import optimum, random_problem, row_units, row_values
+from support.mip_models import BACKENDS, GRID, LIBRARIES, grid_model, noisy_model
 from xgboost import XGBRegressor
 
 import treeopt

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cell_problems import optimum, random_problem, row_units, row_values
+from support.cell_problems import optimum, random_problem, row_units, row_values
 
 from treeopt.problem.cells import cell_mask
 from treeopt.problem.edit import narrowed

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from file_readers import READERS
-from host_models import HOSTS, SCIP, Gurobi
-from mip_models import BACKENDS
 from scipy.optimize import milp
 from sklearn.ensemble import RandomForestRegressor
+from support.file_readers import READERS
+from support.host_models import HOSTS, SCIP, Gurobi
+from support.mip_models import BACKENDS
 
 import treeopt
 from treeopt import feature, prediction

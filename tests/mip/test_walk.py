@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from mip_models import noisy_model
+from support.mip_models import noisy_model
 
 import treeopt
 from treeopt.mip.model import MisicModel

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, export_graphviz, export_text, plot_tree
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from tree_oracle import brute_force, objective_of
+from support.tree_oracle import brute_force, objective_of
 
 import treeopt
 from treeopt import OptimalTreeClassifier

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from tree_oracle import brute_force, estimator, objective_of
+from support.tree_oracle import brute_force, estimator, objective_of
 
 import treeopt
 

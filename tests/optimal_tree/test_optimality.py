@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn import datasets
 from sklearn.tree import DecisionTreeClassifier
-from tree_oracle import brute_force, objective_of, random_case
+from support.tree_oracle import brute_force, objective_of, random_case
 
 import treeopt
 from treeopt import OptimalTreeClassifier

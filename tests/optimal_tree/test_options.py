@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from tree_oracle import brute_force, estimator, objective_of, random_table
+from support.tree_oracle import brute_force, estimator, objective_of, random_table
 
 from treeopt.optimal_tree import exact, search, tables
 

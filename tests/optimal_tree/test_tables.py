@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from labelled_table import HOMES, X, Y
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from sklearn.metrics import brier_score_loss
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor, export_text
+from support.labelled_table import HOMES, X, Y
 
 import treeopt
 from treeopt import OptimalTreeClassifier, OptimalTreeRegressor

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from noise_models import GRID, grid_model, grid_problem
+from support.noise_models import GRID, grid_model, grid_problem
 
 import treeopt
 from treeopt.core.jit import lean_kernel

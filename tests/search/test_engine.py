@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from noise_models import GRID, OPTIONS, grid_model, wide_model
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
+from support.noise_models import GRID, OPTIONS, grid_model, wide_model
 
 import treeopt
 from treeopt.core.clock import Clock

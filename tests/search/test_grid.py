@@ -6,7 +6,7 @@ import catboost
 import numpy as np
 import pandas as pd
 import pytest
-from cell_problems import random_problem, row_values
+from support.cell_problems import random_problem, row_values
 
 import treeopt
 from treeopt.problem.structure import Rows

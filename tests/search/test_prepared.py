@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cell_problems import indices, optimum, random_problem, row_units, row_values
-from noise_models import GRID, grid_model, grid_problem
+from support.cell_problems import indices, optimum, random_problem, row_units, row_values
+from support.noise_models import GRID, grid_model, grid_problem
 
 from treeopt import Search, feature
 from treeopt.core.clock import Clock

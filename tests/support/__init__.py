@@ -1,0 +1,1 @@
+"""Small models, and the oracles that the tests compare treeopt with."""
