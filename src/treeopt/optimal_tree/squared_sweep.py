@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from treeopt.optimal_tree.dataset import ROW
 from treeopt.core.intrinsics import I32, I64
+from treeopt.optimal_tree.dataset import ROW
 from treeopt.optimal_tree.lanes import LANES, SIDES, Emitter, branches
 from treeopt.optimal_tree.squares import NOISE, PARTS, VALUE, WEIGHT
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.dataset import ROW, is_squared
 from treeopt.core.intrinsics import I64, intrinsic, unpack
+from treeopt.optimal_tree.dataset import ROW, is_squared
 from treeopt.optimal_tree.lanes import SIDES, Emitter, variants
 from treeopt.optimal_tree.squared_sweep import emit_squared_sweep
 

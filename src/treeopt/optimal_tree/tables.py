@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from treeopt.optimal_tree.dataset import ROW, Dataset, is_squared
 from treeopt.core.intrinsics import I64, intrinsic, unpack
+from treeopt.optimal_tree.dataset import ROW, Dataset, is_squared
 from treeopt.optimal_tree.lanes import LANES, SIDES, Emitter, variants
 
 SPLITS_PER_BLOCK = LANES - 1  # lane 0 sends every row left, and so gives the totals
