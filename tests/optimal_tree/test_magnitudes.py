@@ -61,6 +61,14 @@ def test_heavy_rows_do_not_hide_the_others(kind, criterion, seed):
     check(criterion, X, y, weights, parameters)
 
 
+def test_rare_large_claims_are_fitted_under_weights_that_decay_to_nothing():
+    rng = np.random.default_rng(0)
+    X, weights = rng.integers(6, size=(5000, 2)) * 1.0, 0.5 ** np.linspace(0, 100, 5000)
+    claims = rng.lognormal(7 + X[:, 0] / 3, 2.5) * (rng.random(5000) < 0.05)
+    claims[-1] = 1e9
+    check("squared_error", X, claims, weights, {"max_depth": 2, "min_samples_leaf": 1, "alpha": 0})
+
+
 @pytest.mark.parametrize("max_leaf_nodes", [None, 5])
 def test_outliers_that_must_share_a_leaf_spoil_no_other_branch(max_leaf_nodes):
     _, X, y, _ = noise(0, 30)

@@ -85,6 +85,19 @@ class Part(NamedTuple):
         by_class[top] = shares.sum() ** 2 + shares @ shares
         return by_class[targets]
 
+    def most_added(self, extra: np.ndarray) -> float:
+        """The most that any tree's loss grows if each row gains this `extra` weight."""
+        total = float(extra.sum())
+        if not (self.is_regression and total):
+            return 2 * total
+        # The extra weight pays for its own distance from the mean of all rows, and for that of its
+        # leaf's mean. The second is at most what as much weight of the farthest rows would pay.
+        squares = self.leaf_losses(self.targets, self.weights)
+        farthest = np.argsort(-squares)
+        taken = np.diff(np.minimum(self.weights[farthest].cumsum(), total), prepend=0)
+        by_distance = (math.sqrt(extra @ squares) + math.sqrt(taken @ squares[farthest])) ** 2
+        return min(by_distance, np.ptp(self.targets) ** 2 * total)
+
 
 class Rounded:
     """A part as the search sees it."""
@@ -112,11 +125,9 @@ class Rounded:
             squares = part.leaf_losses(part.targets, weights) if data.classes == 1 else 1.0
             self._by_leaf = math.ldexp((weights * squares).sum(), -GRAIN_BITS)
             self.grain = self._by_leaf or 1.0
-        # A weight that grew by up to some share adds at most that share to a loss, and what it
-        # grew beyond that meets at most the worst loss of a row.
-        worst = np.ptp(part.targets) ** 2 if part.is_regression else 2.0
+        # A weight that grew by up to some share adds at most that share to a loss.
         self._by_weights = [
-            (share, worst * np.maximum(excess - share * part.weights, 0).sum())
+            (share, part.most_added(np.maximum(excess - share * part.weights, 0)))
             for share in (1e-9, 1e-7, 1e-5)
         ]
 

@@ -58,9 +58,9 @@ def train(whole: Part, alpha: float, solver: Solver, run: Run) -> Trained:
         return Trained(status, best.tree, rounded.ranks, objective, bound)
     if best.misfits.any() and best.cost - bound > _MOST_DOUBT * best.cost:
         raise InputError(
-            f"The best tree leaves at most {objective:.1e} of a single leaf's loss, and beside "
-            "the largest weights or targets that is too little to tell trees apart. Clip or drop "
-            "the extreme ones, or set alpha=1e-6 so that such small gains do not count."
+            "The weights or targets are so unequal that rounding could hide a tree that is better "
+            f"by {1 - bound / best.cost:.2%}. Clip or drop the largest of them, and set negligible "
+            "weights to 0. If a tree fits almost perfectly, alpha=1e-6 ignores such small gains."
         )
     return Trained(status, best.tree, rounded.ranks, objective, objective)
 
