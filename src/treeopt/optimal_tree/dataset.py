@@ -58,6 +58,7 @@ def prepare(
 
     `targets` are floats, or integers that number the classes.
     """
+    columns = np.require(columns, requirements=["C", "W"])  # for one signature of the kernel
     order = np.empty(columns.shape, np.int64)
     for feature, column in enumerate(columns):  # one by one, so that Ctrl-C is heard
         order[feature] = column.argsort()
