@@ -94,11 +94,16 @@ def test_a_change_to_any_kind_of_column_is_seen(number, label):
     assert treeopt.optimize(MIXED, data=data).value == 4
 
 
-def test_changes_to_sparse_matrices_and_to_names_are_seen():
-    matrix, frame = csr_matrix(numbers()), pd.DataFrame(numbers() * [1, 2], columns=["a", "b"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "lil", "dok"])
+def test_a_change_to_a_sparse_matrix_is_seen(layout):
+    matrix = csr_matrix(numbers()).asformat(layout)
     assert treeopt.optimize(NUMBERS, data=matrix).value == 1
-    matrix.data[0] = 6
+    matrix[0, 0] = 6
     assert treeopt.optimize(NUMBERS, data=matrix).value == 2
+
+
+def test_a_change_of_names_is_seen():
+    frame = pd.DataFrame(numbers() * [1, 2], columns=["a", "b"])
     named = treeopt.Ensemble.from_arrays([ON_A], ["a", "b"])
     assert treeopt.optimize(named, data=frame).value == 1
     frame.columns = ["b", "a"]

@@ -77,6 +77,8 @@ class Table:
         self.name = name  # the argument's name, for messages
         data = data._data if isinstance(data, Table) else data
         self.sparse = _is_sparse(data)
+        if self.sparse and data.format == "lil":  # No checksum sees into its lists.
+            data = data.tocsr()
         self._data: Any = data if self.sparse else frame_or_array(data, name)
         if self._data.ndim != 2:
             raise InputError(f"`{name}` must be a table of rows and columns, not {data!r:.60}.")
