@@ -21,14 +21,13 @@ def fit_strength() -> tuple[xgboost.XGBRegressor, pd.DataFrame]:
 
 def main() -> None:
     model, mixes = fit_strength()
+    options = {"data": mixes, "fixed": {"age": 28}}
 
-    print("The strongest 28-day mix, with each ingredient within its measured range:\n")
-    result = treeopt.optimize(model, data=mixes, fixed={"age": 28})
-    print(result)
-    print(f"\nThe model's own prediction there: {model.predict(result.to_input())[0]:.7g} MPa")
+    print("The strongest 28-day mix that resembles the measured ones, on scales that are 2% off:\n")
+    print(treeopt.optimize(model, constraints=[treeopt.near(mixes)], tolerance="2%", **options))
 
-    print("\nThe strongest one that also resembles the measured mixes:\n")
-    print(treeopt.optimize(model, data=mixes, fixed={"age": 28}, constraints=[treeopt.near(mixes)]))
+    print("\nWithout those two guards the model promises too much, and the result says so:\n")
+    print(treeopt.optimize(model, **options))
 
 
 if __name__ == "__main__":

@@ -20,15 +20,16 @@ def simulate_sales(days: int = 3000) -> tuple[pd.DataFrame, pd.DataFrame]:
     return prices, pd.DataFrame(random.poisson(expected.clip(1)), columns=prices.columns)
 
 
-def main() -> None:
+def fit_demand() -> tuple[dict[str, lightgbm.LGBMRegressor], pd.DataFrame]:
     prices, sold = simulate_sales()
-    demand = {
-        name: prediction(
-            lightgbm.LGBMRegressor(n_estimators=50, verbose=-1).fit(prices, sold[name]),
-            name=f"{name} sold",
-        )
-        for name in COSTS
-    }
+    settings = {"n_estimators": 50, "verbose": -1}
+    models = {name: lightgbm.LGBMRegressor(**settings).fit(prices, sold[name]) for name in COSTS}
+    return models, prices
+
+
+def main() -> None:
+    models, prices = fit_demand()
+    demand = {name: prediction(model, name=f"{name} sold") for name, model in models.items()}
     revenue = sum(feature(name) * demand[name] for name in COSTS)
     profit = sum((feature(name) - cost) * demand[name] for name, cost in COSTS.items())
 

@@ -19,14 +19,19 @@ def simulate_runs(count: int = 30) -> tuple[pd.DataFrame, np.ndarray]:
     return runs, 95 * heat * conversion + random.normal(0, 2, count)
 
 
-def main() -> None:
+def fit_yield() -> tuple[list[GradientBoostingRegressor], pd.DataFrame]:
     runs, measured = simulate_runs()
     # Each model sees a different half of the runs at each step, so they differ where runs are few.
     models = [
         GradientBoostingRegressor(n_estimators=40, subsample=0.5, random_state=seed)
         for seed in range(4)
     ]
-    optimistic = treeopt.maximum(treeopt.prediction(own.fit(runs, measured)) for own in models)
+    return [model.fit(runs, measured) for model in models], runs
+
+
+def main() -> None:
+    models, runs = fit_yield()
+    optimistic = treeopt.maximum(treeopt.prediction(model) for model in models)
 
     planned = runs
     for number in range(1, 4):

@@ -24,12 +24,17 @@ def simulate_sales(days: int = 5000) -> tuple[pd.DataFrame, np.ndarray]:
     return offers, random.poisson(300 * reach * np.exp(-sensitivity * offers.price))
 
 
-def main() -> None:
+def fit_demand() -> tuple[HistGradientBoostingRegressor, pd.DataFrame]:
     offers, sold = simulate_sales()
     model = HistGradientBoostingRegressor(
         loss="poisson", monotonic_cst={"price": -1}, categorical_features="from_dtype"
     )
-    demand = treeopt.prediction(model.fit(offers, sold))
+    return model.fit(offers, sold), offers
+
+
+def main() -> None:
+    model, offers = fit_demand()
+    demand = treeopt.prediction(model)
     profit = (feature("price") - UNIT_COST) * demand
 
     print("The best weekday offer:\n")

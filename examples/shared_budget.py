@@ -25,10 +25,14 @@ def simulate_campaigns(count: int = 8000) -> tuple[pd.DataFrame, np.ndarray]:
     return campaigns, 2 * campaigns.visitors * (1 + lift) * random.lognormal(0, 0.03, count)
 
 
-def main() -> None:
+def fit_sales() -> tuple[HistGradientBoostingRegressor, pd.DataFrame]:
     campaigns, sales = simulate_campaigns()
     model = HistGradientBoostingRegressor(monotonic_cst={"spend": 1}, random_state=0)
-    model.fit(campaigns, sales)
+    return model.fit(campaigns, sales), campaigns
+
+
+def main() -> None:
+    model, campaigns = fit_sales()
     stores, spend = campaigns[["visitors", "rivals"]][:500], feature("spend")
 
     plan = treeopt.allocate(
