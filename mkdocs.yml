@@ -3,31 +3,42 @@ theme: readthedocs
 nav:
   - Installing: index.md
   - Guide: guide.md
-  - Constraints: constraints.md
-  - Profits, choices and engineered features: expressions.md
-  - Tolerances and windows: tolerances.md
-  - Exploring: exploring.md
-  - One budget over many rows: allocate.md
-  - Counterfactuals and robustness: counterfactuals.md
-  - Fairness and monotonicity: verification.md
-  - Supported models: models.md
-  - Solvers: solvers.md
-  - Embedding: embedding.md
-  - Optimal trees: optimal-trees.md
-  - Performance: performance.md
-  - Timings of Mišić's model: benchmarks/formulation.md
-  - Timings of products and derived features: benchmarks/nonlinear.md
-  - Timings of allocate: benchmarks/allocate.md
-  - Timings of embed: benchmarks/embedding.md
-  - Optimal trees' accuracy and time: benchmarks/optimal-trees.md
-  - Timings of counterfactuals: benchmarks/counterfactuals.md
-  - Timings of sensitivity and monotonicity: benchmarks/verification.md
-  - Timings of CatBoost's categories: benchmarks/catboost.md
-  - Model size: size-study.md
-  - Numerics: numerics.md
-  - Reference: reference.md
-  - The search: search.md
-  - Architecture: architecture.md
+  - Jobs:
+      - A recipe for a plant: recipe.md
+      - Prices under a revenue floor: pricing.md
+      - One budget over many stores: allocate.md
+      - Advice for every declined applicant: counterfactuals.md
+      - A validation report: verification.md
+  - Topics:
+      - Expressions: expressions.md
+      - Constraints: constraints.md
+      - Tolerances and windows: tolerances.md
+      - Exploring: exploring.md
+      - Supported models: models.md
+      - Solvers: solvers.md
+      - Embedding: embedding.md
+      - Optimal trees: optimal-trees.md
+      - Numerics: numerics.md
+      - Reference: reference.md
+  - Benchmarks:
+      - Performance: performance.md
+      - Model size: benchmarks/size-study.md
+      - Near and tolerance: benchmarks/near-and-tolerance.md
+      - Many contexts, profiles and fronts: benchmarks/exploring.md
+      - Products and derived features: benchmarks/nonlinear.md
+      - Shared budgets: benchmarks/allocate.md
+      - Counterfactuals: benchmarks/counterfactuals.md
+      - Sensitivity and monotonicity: benchmarks/verification.md
+      - CatBoost's categories: benchmarks/catboost.md
+      - Mišić's model: benchmarks/formulation.md
+      - Embedding: benchmarks/embedding.md
+      - Optimal trees: benchmarks/optimal-trees.md
+  - Internals:
+      - The search: search.md
+      - Architecture: architecture.md
+validation:
+  anchors: warn
+  omitted_files: warn
 plugins:
   - search
   - mkdocstrings:

@@ -8,22 +8,52 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+from support.printed import printed_answers
 
 import treeopt
 
 ROOT = Path(__file__).parent.parent
-CODE = {
-    page: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-}
+README = ROOT / "README.md"
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
-@pytest.mark.parametrize("page", CODE, ids=lambda page: page.name)
-def test_a_page_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Run a page's code, and give the names that it defines."""
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(CODE[page]), str(page), "exec"), {"__name__": "page"})
+
+    def run(page):
+        names = {"__name__": "page"}
+        exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), names)
+        return names
+
+    return run
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_page_runs_and_its_assertions_hold(page, run):
+    run(page)
+
+
+def test_the_readme_shows_what_its_example_prints(run, capsys):
+    names, [shown] = run(README), blocks(README, "text")
+    printed = capsys.readouterr().out
+
+    def words(text):
+        return re.sub(r"[\d.]+ to [\d.]+|-?\d[\d.e-]*|(likely )?binding", " ", text).split()
+
+    assert words(shown) == words(printed)
+    # Another xgboost fits other trees. It must still find the shown mix about as strong as shown,
+    # and its own optimum too must lie among the strongest of the measured mixes.
+    [(value, mix)], [(own_value, _)] = printed_answers(shown), printed_answers(printed)
+    assert names["model"].predict(mix.assign(age=28))[0] == pytest.approx(value, rel=0.15)
+    assert own_value == pytest.approx(value, rel=0.1)
+    assert names["strength"].quantile(0.9) < own_value < names["strength"].max()
 
 
 def test_docstring_examples_give_what_they_show():
