@@ -6,3 +6,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    """Start one worker on the tree trainer, so that two do not compile the same kernels at once."""
+    items.sort(key=lambda item: item.path.parent.name != "optimal_tree")

@@ -13,13 +13,14 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier,
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt import adapters
 
 X = np.random.default_rng(0).random((400, 3))
 Y = np.sin(6 * X[:, 0]) + X[:, 1] * X[:, 2]
-CATBOOST = {"iterations": 20, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
+CATBOOST = {"iterations": 20, **QUIET_CATBOOST}
 
 
 def xgb(**settings):

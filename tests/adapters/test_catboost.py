@@ -14,11 +14,11 @@ from support.adapter_oracle import (
     classes_of,
     sample,
 )
+from support.models import QUIET_CATBOOST
 
 import treeopt
 
-SMALL = {"iterations": 5, "depth": 3, "learning_rate": 0.5, "thread_count": 1, "verbose": False}
-SMALL |= {"allow_writing_files": False}
+SMALL = {"iterations": 5, "depth": 3, "learning_rate": 0.5, **QUIET_CATBOOST}
 
 
 @pytest.mark.parametrize(

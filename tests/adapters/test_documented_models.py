@@ -17,6 +17,7 @@ from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import all_estimators
 from support.adapter_oracle import LABELS, sample
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt.adapters.registry import READERS
@@ -31,7 +32,7 @@ if find_spec("imblearn"):
 CLASSES |= dict(all_estimators()) | vars(lgb) | vars(catboost)
 CLASSES |= {name: getattr(xgb, name) for name in xgb.__all__ if name.startswith(("XGB", "Booster"))}
 CLASSES |= {name: getattr(treeopt, name) for name in treeopt.__all__ if name.startswith("Optimal")}
-QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1, "iterations": 3}
+QUIET = QUIET_CATBOOST | {"iterations": 3}
 X, y = sample()
 LABEL = 1 * (y > 0)
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -13,12 +13,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 from support.adapter_oracle import LABELS, Case, check_optima, classes_of, sample
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt import Ensemble
 from treeopt.adapters import thresholds
 
-QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
 LIGHT = {"verbose": -1, "n_jobs": 1, "min_child_samples": 2}
 STUMP = {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [0, 0, 0]}
 STUMP |= {"threshold": [0.1, 0, 0], "value": [0, 1.0, 2.0]}
@@ -29,7 +29,7 @@ GROWING = {
     "lightgbm forest": lambda n: lgb.LGBMClassifier(
         boosting_type="rf", n_estimators=n, subsample=0.5, subsample_freq=1, **LIGHT
     ),
-    "catboost": lambda n: catboost.CatBoostClassifier(n, 0.3, 3, **QUIET),
+    "catboost": lambda n: catboost.CatBoostClassifier(n, 0.3, 3, **QUIET_CATBOOST),
     "forest": lambda n: ensemble.RandomForestClassifier(n, max_depth=3, random_state=0),
     "boosting": lambda n: ensemble.GradientBoostingClassifier(n_estimators=n, random_state=0),
     "histogram": lambda n: ensemble.HistGradientBoostingClassifier(max_iter=n),
@@ -75,7 +75,7 @@ WINE = {
     "xgboost": (xgb.XGBClassifier(n_estimators=20, n_jobs=1), "predict", {"output_margin": True}),
     "lightgbm": (lgb.LGBMClassifier(n_estimators=8, **LIGHT), "predict", {"raw_score": True}),
     "catboost": (
-        catboost.CatBoostClassifier(12, 0.5, 4, **QUIET),
+        catboost.CatBoostClassifier(12, 0.5, 4, **QUIET_CATBOOST),
         "predict",
         {"prediction_type": "RawFormulaVal"},
     ),

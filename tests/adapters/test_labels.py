@@ -13,6 +13,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor, VotingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 from sklearn.tree import DecisionTreeRegressor
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt import changes, distance, feature, prediction
@@ -38,9 +39,8 @@ def histogram(column="kind"):
 
 
 def cat():
-    quiet = {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
     return catboost.CatBoostRegressor(
-        20, 0.5, 3, cat_features=["kind"], one_hot_max_size=9, **quiet
+        20, 0.5, 3, cat_features=["kind"], one_hot_max_size=9, **QUIET_CATBOOST
     )
 
 

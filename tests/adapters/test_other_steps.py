@@ -19,6 +19,7 @@ from support.adapter_oracle import (
     check_thresholds,
     sample,
 )
+from support.models import QUIET_CATBOOST
 
 import treeopt
 
@@ -131,9 +132,8 @@ def test_steps_that_are_read_by_running_them(name):
 
 def test_labels_that_pass_an_unknown_step_reach_a_model_that_takes_them():
     X, y = sample(LABELS, missing=True)
-    quiet = {"verbose": 0, "thread_count": 1, "allow_writing_files": False}
     for last in (
-        catboost.CatBoostRegressor(8, depth=3, cat_features=["b"], **quiet),
+        catboost.CatBoostRegressor(8, depth=3, cat_features=["b"], **QUIET_CATBOOST),
         lightgbm.LGBMRegressor(n_estimators=4, min_data_per_group=5, verbose=-1, n_jobs=1),
     ):
         model = make_pipeline(imputation.CategoricalImputer(), last).fit(X, y)

@@ -18,6 +18,7 @@ from sklearn.feature_selection import SelectKBest, VarianceThreshold, f_regressi
 from sklearn.impute import KNNImputer, MissingIndicator, SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
 from support.adapter_oracle import LABELS, Case, check, check_ranges, classes_of, sample
+from support.models import QUIET_CATBOOST
 
 import treeopt
 
@@ -43,8 +44,7 @@ def histogram(**options):
 
 
 def one_hot_catboost():
-    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
-    return CatBoostRegressor(5, depth=3, cat_features=("b",), one_hot_max_size=9, **quiet)
+    return CatBoostRegressor(5, depth=3, cat_features=("b",), one_hot_max_size=9, **QUIET_CATBOOST)
 
 
 def text(missing=False):

@@ -16,6 +16,7 @@ from sklearn.ensemble import BaggingRegressor, RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt import changes, feature, prediction
@@ -39,9 +40,7 @@ KINDS = {
 MODELS = [
     lambda: lightgbm.LGBMRegressor(n_estimators=5, min_child_samples=2, verbose=-1, n_jobs=1),
     lambda: make_pipeline(StandardScaler(with_mean=False), DecisionTreeRegressor(max_depth=4)),
-    lambda: catboost.CatBoostRegressor(
-        5, depth=3, verbose=0, allow_writing_files=False, thread_count=1
-    ),
+    lambda: catboost.CatBoostRegressor(5, depth=3, **QUIET_CATBOOST),
     lambda: RandomForestRegressor(3, max_depth=4, random_state=0),
 ]
 

@@ -11,12 +11,13 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, Voti
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from support.adapter_oracle import Case, check, classes_of, sample
+from support.models import QUIET_CATBOOST
 
 import treeopt
 
 X, Y = sample()
 SEARCH = {"solvers": ["search"]}
-CATBOOST = {"iterations": 6, "depth": 3, "verbose": 0, "allow_writing_files": False}
+CATBOOST = {"iterations": 6, "depth": 3, **QUIET_CATBOOST}
 CATBOOST["thread_count"] = 1
 LIGHTGBM = {"n_estimators": 8, "min_child_samples": 2, "min_data_per_group": 2, "verbose": -1}
 LIGHTGBM["n_jobs"] = 1

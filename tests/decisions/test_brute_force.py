@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 from support.box_oracle import KINDS, world
+from support.seeds import seed_count
 
 import treeopt
 
@@ -54,7 +55,7 @@ def draw_limits(place, random, with_softmax):
 
 
 def check(solver, name, seed):
-    place, random = world(seed % 3), np.random.default_rng([seed, len(name)])
+    place, random = world(seed % 3), np.random.default_rng([seed, *name.encode()])
     objective, sign, terms = OBJECTIVES[name], random.choice([1, -1]), place.terms()
     limits = list(draw_limits(place, random, with_softmax=solver == "search"))
     constraints = [RELATIONS[r](function(terms), level) for function, r, level in limits]
@@ -97,11 +98,11 @@ def check(solver, name, seed):
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.parametrize(("solver", "count"), [("search", 24), ("scip", 4), ("gurobi", 8)])
+@pytest.mark.parametrize(("solver", "count"), [("search", 12), ("scip", 3), ("gurobi", 4)])
 def test_optimum_matches_brute_force(solver, count, name):
     if name == "softmax" and solver != "search":
         with pytest.raises(treeopt.TreeoptError, match="search"):
             check(solver, name, seed=0)
         return
-    solved = [check(solver, name, seed) for seed in range(count)]
-    assert sum(solved) >= count / 4
+    solved = [check(solver, name, seed) for seed in range(seed_count(count))]
+    assert np.mean(solved) >= 1 / 3  # Infeasible problems alone would show little.

@@ -11,6 +11,7 @@ import pytest
 from scipy.optimize import milp
 from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from sklearn.tree import DecisionTreeRegressor
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt import feature as f
@@ -260,8 +261,9 @@ def test_a_pickle_has_the_gains_that_were_found_before():
 
 
 def test_a_model_fitted_anew_changes_no_value():
-    quiet = {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
-    judge = catboost.CatBoostClassifier(9, learning_rate=0.5, **quiet).fit(GRID, 1 * (A + B > 5))
+    judge = catboost.CatBoostClassifier(9, learning_rate=0.5, **QUIET_CATBOOST).fit(
+        GRID, 1 * (A + B > 5)
+    )
     judge.set_probability_threshold(0.8)
     options = {"data": GRID, "constraints": {"good": treeopt.predicts(judge, 1)}}
     early, late = (treeopt.optimize(COST, "min", **options) for _ in range(2))

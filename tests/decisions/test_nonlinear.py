@@ -1,19 +1,19 @@
 """Products, ratios, links, extremes and choices, against enumeration through `predict`."""
 
 import itertools
-import os
 
 import numpy as np
 import pandas as pd
 import pytest
 import xgboost
 from support.expression_oracle import GRID, Drawer, models
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature as f
 from treeopt import prediction
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 30))
+SEEDS = seed_count(30)
 
 
 def drawn(drawer):

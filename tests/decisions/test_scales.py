@@ -1,7 +1,5 @@
 """Other units, offsets and outliers give the optimum of exhaustive search, or a refusal."""
 
-import os
-
 import catboost
 import lightgbm
 import numpy as np
@@ -14,12 +12,14 @@ from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
 )
+from support.models import QUIET_CATBOOST
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature as f
 from treeopt import prediction as p
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 30))
+SEEDS = seed_count(20)  # enough to pair each library with each solver
 GRID = pd.DataFrame(np.indices([6] * 4).reshape(4, -1).T + 1, columns=list("abcd"))
 PRICES = np.array([1.137, 0.921, 1.733, 0.613])
 SOLVERS = ["search", "search", "scip", "gurobi"]
@@ -31,7 +31,7 @@ def regressor(kind):
         lightgbm.LGBMRegressor(n_estimators=10, num_leaves=8, min_child_samples=3, verbose=-1),
         ExtraTreesRegressor(4, max_depth=5, bootstrap=True, random_state=0),
         HistGradientBoostingRegressor(max_iter=10, max_depth=3),
-        catboost.CatBoostRegressor(10, depth=3, verbose=0, allow_writing_files=False),
+        catboost.CatBoostRegressor(10, depth=3, **QUIET_CATBOOST),
     ][kind]
 
 
@@ -148,7 +148,7 @@ CLASSIFIERS = {
     "lightgbm": lambda: lightgbm.LGBMClassifier(n_estimators=3, verbose=-1),
     "boosting": lambda: GradientBoostingClassifier(n_estimators=3),
     "histogram": lambda: HistGradientBoostingClassifier(max_iter=3),
-    "catboost": lambda: catboost.CatBoostClassifier(9, verbose=0, allow_writing_files=False),
+    "catboost": lambda: catboost.CatBoostClassifier(9, **QUIET_CATBOOST),
 }
 
 

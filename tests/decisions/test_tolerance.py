@@ -1,7 +1,6 @@
 """`tolerance`, against `predict` at every deviation of every input."""
 
 import itertools
-import os
 import pickle
 from functools import partial
 
@@ -23,12 +22,13 @@ from support.deviation_oracle import (
     predict,
 )
 from support.noise_models import wide_model
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature as f
 from treeopt import prediction as p
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 16))
+SEEDS = seed_count(16)
 SIZES = [0, 0.25, 0.5, 1, 1.5, "10%", "25%", "50%"]  # Several end exactly on thresholds.
 OPTIONS = {"data": POINTS, "step": 1, "threads": 1}
 COST = 1.1 * f("a") + 0.7 * f("b") + 0.43 * f("c")

@@ -1,4 +1,3 @@
-import os
 import pickle
 
 import numpy as np
@@ -17,13 +16,14 @@ from support.allocation_oracle import (
     shop,
 )
 from support.grid_oracle import Interrupting
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature, prediction, total
 from treeopt.explore.allocate import table
 from treeopt.explore.allocate.offers import Offers
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 6))
+SEEDS = seed_count(6)
 OBJECTIVES = [
     "sales",
     "profit",

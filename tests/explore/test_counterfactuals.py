@@ -1,7 +1,6 @@
 """`counterfactuals` against enumeration, and its frames, limits and messages."""
 
 import itertools
-import os
 
 import joblib
 import numpy as np
@@ -27,11 +26,12 @@ from support.advice_oracle import (
     labels_of,
 )
 from support.grid_oracle import Interrupting
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature as f
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", "1"))
+SEEDS = seed_count(1)
 NORMS = [0, 1, 2, "inf"]
 STEPS = {"rate": 0.5}
 LIMITS = [

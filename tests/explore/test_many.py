@@ -235,6 +235,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_frame(shop, client, tmp_path):
     model, data, contexts = shop
     contexts = contexts.drop(columns=["price", "shelf"])
@@ -276,6 +277,7 @@ def test_worker_processes_give_the_same_frame(shop, client, tmp_path):
     assert cluster_processes & set(arrivals)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_entries", [MOST_ENTRIES, 0], ids=["table", "solves"])
 def test_a_cluster_gives_the_same_plan(shop, client, most_entries, monkeypatch):
     model, data, _ = shop

@@ -82,6 +82,7 @@ def test_limits_and_ctrl_c_keep_the_finished_rows(family):
     assert len(treeopt.size_study(models, X_test, y_test, time_limit=0)) == 1
 
 
+@pytest.mark.slow
 def test_the_example_saves_results_and_redraws_them(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "size_study.py"
     command = [sys.executable, script, "concrete", "--out", tmp_path, "--depths", "2"]

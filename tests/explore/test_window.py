@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import pickle
 
 import lightgbm
@@ -12,12 +11,13 @@ import pytest
 import xgboost
 from support.deviation_oracle import CLASSIFIERS, POINTS, REGRESSORS, VALUES, fitted, predict
 from support.noise_models import wide_model
+from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature as f
 from treeopt import prediction as p
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 12))
+SEEDS = seed_count(12)
 HAIR = 2e-6
 AXES = [
     np.unique(

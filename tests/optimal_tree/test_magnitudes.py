@@ -1,14 +1,13 @@
 """Targets and weights of very different sizes, against brute force."""
 
-import os
-
 import numpy as np
 import pytest
+from support.seeds import seed_count
 from support.tree_oracle import brute_force, estimator, objective_of
 
 import treeopt
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", "6"))
+SEEDS = seed_count(6)
 
 
 def noise(seed, rows=18):

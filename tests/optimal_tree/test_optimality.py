@@ -139,6 +139,7 @@ def test_queues_that_grow_lose_no_interval(monkeypatch):
     assert grown
 
 
+@pytest.mark.slow
 def test_kernels_are_correct_without_vector_extensions():
     test = (
         f"{__file__}::{test_search_is_exact_from_a_bare_leaf_with_threads_and_many_pauses.__name__}"

@@ -1,15 +1,14 @@
 """Each loss with missing values, categories and a limit on the leaves, against brute force."""
 
-import os
-
 import numpy as np
 import pytest
+from support.seeds import seed_count
 from support.tree_oracle import brute_force, estimator, objective_of, random_table
 
 from treeopt.optimal_tree import exact, search, tables
 
 CRITERIA = ["misclassification", "gini", "squared_error"]
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", "20"))
+SEEDS = seed_count(20)
 
 
 def check(criterion, X, y, weights, parameters, **options):

@@ -16,6 +16,7 @@ from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 from sklearn.tree import DecisionTreeRegressor
+from support.models import QUIET_CATBOOST
 
 import treeopt
 from treeopt.core.run import Status
@@ -82,8 +83,9 @@ def fitted_shop(library, rows):
         model = lightgbm.LGBMRegressor(n_estimators=5, verbose=-1)
     elif library == "catboost":
         data["town"] = data.town.astype(object)
-        quiet = {"verbose": 0, "allow_writing_files": False}
-        model = catboost.CatBoostRegressor(5, cat_features=["town"], one_hot_max_size=9, **quiet)
+        model = catboost.CatBoostRegressor(
+            5, cat_features=["town"], one_hot_max_size=9, **QUIET_CATBOOST
+        )
     elif library == "pipeline":
         data["town"] = data.town.astype(object)
         steps = make_column_transformer((OrdinalEncoder(), ["town"]), remainder="passthrough")

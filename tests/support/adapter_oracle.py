@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ import pandas as pd
 import pytest
 
 import treeopt
+from support.seeds import seed_count
 
 LEVELS = [-1.0, 0.0, 0.1, 2.0]  # 0 is special to LightGBM, and 0.1 is no float32
 LABELS = ["red", "blue", "teal", "green"]  # not sorted, so that codes and ranks differ
 SOLVERS = ("search", "gurobi", "scip")
-ROWS = int(os.environ.get("TREEOPT_SEEDS", 2))  # that get a counterfactual for each target
+ROWS = seed_count(2)  # that get a counterfactual for each target
 
 
 def sample(labels=None, missing=False, levels=LEVELS, rows=240, seed=0):

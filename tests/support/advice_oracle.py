@@ -1,23 +1,24 @@
 """Counterfactuals by trying every allowed input with the model's own `predict`."""
 
 import functools
-import itertools
 
-import catboost
-import lightgbm
 import numpy as np
 import pandas as pd
-import xgboost
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from support.models import every_row, small_model
 
 LIBRARIES = ["sklearn", "xgboost", "lightgbm", "catboost"]
 KINDS = ["oak", "ash", "yew", "elm"]
 KIND = pd.CategoricalDtype(KINDS, ordered=True)
 GRID = {"age": range(6), "debt": range(5), "rate": np.arange(4) / 2, "kind": KINDS}
 RANGES = {"age": 5.0, "debt": 4.0, "rate": 1.5}
+_SETTINGS = {
+    "lightgbm": {"min_child_samples": 5, "min_data_per_group": 5, "learning_rate": 0.3},
+    "catboost": {"cat_features": ["kind"], "one_hot_max_size": 4, "learning_rate": 0.5},
+}
 
 
 @functools.cache
@@ -30,19 +31,11 @@ def fitted(library, n_classes):
     labels = pd.qcut(score, n_classes, labels=False).to_numpy()
     data.loc[rng.random(len(data)) < 0.1, "rate"] = np.nan
     data = data.astype({"kind": KIND})
-    size = {"n_estimators": 8, "max_depth": 3, "random_state": 0}
     if library == "sklearn":
         steps = (OneHotEncoder(), ["kind"]), (StandardScaler(), ["age", "debt", "rate"])
-        model = make_pipeline(make_column_transformer(*steps), RandomForestClassifier(**size))
-    elif library == "xgboost":
-        model = xgboost.XGBClassifier(**size, enable_categorical=True, n_jobs=1)
-    elif library == "lightgbm":
-        small = {"min_child_samples": 5, "min_data_per_group": 5, "learning_rate": 0.3}
-        model = lightgbm.LGBMClassifier(**size, **small, n_jobs=1, verbose=-1)
+        model = make_pipeline(make_column_transformer(*steps), small_model("forest", 8, 3, True))
     else:
-        quiet = {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
-        model = catboost.CatBoostClassifier(**size, **quiet, cat_features=["kind"])
-        model.set_params(one_hot_max_size=4, learning_rate=0.5)
+        model = small_model(library, 8, 3, True, **_SETTINGS.get(library, {}))
     return model.fit(data, labels), data
 
 
@@ -69,8 +62,7 @@ def allowed_inputs(row, options):
             values = [value for value in values if place(value) < place(own)]
         fixed = options.get("fixed", {})
         choices[name] = [fixed[name]] if name in fixed else [own, *values]
-    inputs = pd.DataFrame(itertools.product(*choices.values()), columns=list(GRID))
-    return inputs.astype(dict.fromkeys(RANGES, float) | {"kind": KIND})
+    return every_row(choices).astype(dict.fromkeys(RANGES, float) | {"kind": KIND})
 
 
 def changes(row, inputs):

@@ -5,15 +5,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import lightgbm
 import numpy as np
 import pandas as pd
-import xgboost
 from scipy import sparse
 from scipy.optimize import LinearConstraint, milp
-from sklearn.ensemble import GradientBoostingRegressor
 
 import treeopt
+from support.models import every_row, small_model
 from treeopt import feature, prediction
 
 CHOICES = {"spend": range(7), "staff": range(3), "offer": ["none", "gift", "räbatt"]}
@@ -40,10 +38,10 @@ def shop() -> Shop:
     data["size"], data["cost"] = random.uniform(1, 3, count), random.integers(1, 5, count)
     X, code = data.drop(columns="cost"), data.offer.cat.codes
     y = data["size"] * np.sqrt(data.spend + code) + np.sin(data.spend * data["size"] + data.staff)
-    small = {"n_estimators": 12, "max_depth": 3, "n_jobs": 1}
-    sales = xgboost.XGBRegressor(**small, enable_categorical=True).fit(X, y)
-    waste = lightgbm.LGBMRegressor(**small, verbose=-1).fit(X, np.cos(y) + data.staff * code)
-    buys = lightgbm.LGBMClassifier(**small, verbose=-1).fit(X, y + random.normal(size=count) > 4)
+    light = functools.partial(small_model, "lightgbm", 12, 3, min_child_samples=20)
+    sales = small_model("xgboost", 12, 3).fit(X, y)
+    waste = light().fit(X, np.cos(y) + data.staff * code)
+    buys = light(is_classifier=True).fit(X, y + random.normal(size=count) > 4)
 
     def sold(rows):
         return sales.predict(rows[X.columns]).astype(float)
@@ -78,7 +76,7 @@ def shop() -> Shop:
 
 def inputs_of(context: pd.Series, free: list[str]) -> pd.DataFrame:
     """Every input of one row."""
-    rows = pd.DataFrame(itertools.product(*(CHOICES[name] for name in free)), columns=free)
+    rows = every_row({name: CHOICES[name] for name in free})
     return rows.assign(**context).astype(shop().data.dtypes.to_dict())
 
 
@@ -103,14 +101,13 @@ def all_plans(tables: list[pd.DataFrame], terms: list[Term]) -> np.ndarray:
 
 
 @functools.cache
-def campaign() -> tuple[GradientBoostingRegressor, pd.DataFrame]:
+def campaign() -> tuple[Any, pd.DataFrame]:
     """A model of two amounts between 0 and 10, which may be any number."""
     random = np.random.default_rng(1)
     data = pd.DataFrame(random.uniform(0, 10, (300, 3)).round(), columns=["tv", "web", "size"])
     data += random.uniform(0, 0.1, data.shape) * [0, 0, 1]
     y = 3 + np.sin(data.tv + data["size"]) + np.cos(data.web * data["size"] / 9) + data.tv / 9
-    model = GradientBoostingRegressor(n_estimators=8, learning_rate=0.5, random_state=0)
-    return model.fit(data, y), data
+    return small_model("boosting", 8, 3, learning_rate=0.5).fit(data, y), data
 
 
 def best_amounts(

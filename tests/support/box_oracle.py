@@ -5,16 +5,16 @@ features, and the optimum lies where two of their lines or of the box's edges cr
 """
 
 import itertools
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import lightgbm
 import numpy as np
 import pandas as pd
 import xgboost
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 
 import treeopt
+from support.models import small_model
 
 KINDS = ["ash", "birch", "cedar"]
 SCALES = [(1.0, 1.0), (1000.0, 0.001), (0.1, 30.0)]
@@ -61,22 +61,18 @@ class World:
         def labels(count):
             return pd.qcut(target() + random.normal(0, 0.3, 200), count, labels=False)
 
-        small = {"n_estimators": 4, "max_depth": 3, "random_state": 0}
-        boost = {**small, "learning_rate": 0.6, "n_jobs": 1}
-        light = {**boost, "min_child_samples": 3, "min_data_per_group": 3, "verbose": -1}
+        boosted = partial(small_model, trees=4, depth=3, learning_rate=0.6)
         self.models = {
-            "xgb": xgboost.XGBRegressor(**boost, enable_categorical=True).fit(data, target()),
-            "sk": GradientBoostingRegressor(**small, learning_rate=0.6).fit(
-                data[["n", "b", "a"]], target()
-            ),
-            "demand": lightgbm.LGBMRegressor(**light, objective="poisson").fit(
+            "xgb": boosted("xgboost").fit(data, target()),
+            "sk": boosted("boosting").fit(data[["n", "b", "a"]], target()),
+            "demand": boosted("lightgbm", objective="poisson").fit(
                 data[["kind", "b", "a"]], np.exp(target() / 2 - grid[:, 0] / 2)
             ),
-            "binary": lightgbm.LGBMClassifier(**light).fit(data, labels(2)),
-            "softmax": xgboost.XGBClassifier(**{**boost, "n_estimators": 2}).fit(
+            "binary": boosted("lightgbm", is_classifier=True).fit(data, labels(2)),
+            "softmax": boosted("xgboost", trees=2, is_classifier=True).fit(
                 data[["a", "b", "n"]], labels(3)
             ),
-            "forest": RandomForestClassifier(2, max_leaf_nodes=12, random_state=0).fit(
+            "forest": small_model("forest", 2, None, True, max_leaf_nodes=12).fit(
                 data[["a", "n", "b"]], labels(3)
             ),
         }

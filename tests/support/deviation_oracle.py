@@ -5,18 +5,15 @@ libraries' rounding. Those numbers, their nearest neighbours and the ends of the
 meet every stretch between two thresholds.
 """
 
-import itertools
 from functools import cache
 
-import catboost
-import lightgbm
 import numpy as np
 import pandas as pd
-import xgboost
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+from support.models import every_row, predicted, small_model
 
 VALUES = {"a": np.arange(1.0, 8), "b": np.arange(-2.0, 4), "c": np.arange(2.0, 7)}
-POINTS = pd.DataFrame(itertools.product(*VALUES.values()), columns=list(VALUES))
+POINTS = every_row(VALUES)
 REGRESSORS = ["xgboost", "lightgbm", "forest", "catboost", "poisson"]
 CLASSIFIERS = ["binary", "multiclass", "votes"]
 
@@ -25,33 +22,22 @@ CLASSIFIERS = ["binary", "multiclass", "votes"]
 def fitted(kind, seed=0):
     random = np.random.default_rng(seed)
     target = random.normal(size=len(POINTS)) + np.sin(POINTS.a + seed) + 0.3 * POINTS.b
-    small = {"n_estimators": 8, "max_depth": 3, "random_state": seed}
-    alone = {**small, "n_jobs": 1}  # On so few rows, threads only cost time.
-    light = {**alone, "min_child_samples": 3, "verbose": -1}
     thirds = pd.qcut(POINTS.a + POINTS.c + target, 3, labels=False)
-    model, target = {
-        "xgboost": (xgboost.XGBRegressor(**alone), target),
-        "lightgbm": (lightgbm.LGBMRegressor(**light), target),
-        "forest": (RandomForestRegressor(**small), target),
-        "catboost": (
-            catboost.CatBoostRegressor(
-                **small, verbose=0, allow_writing_files=False, thread_count=1
-            ),
-            target,
-        ),
-        "poisson": (lightgbm.LGBMRegressor(**light, objective="poisson"), np.exp(target)),
-        "binary": (xgboost.XGBClassifier(**alone), thirds > 0),
-        "multiclass": (lightgbm.LGBMClassifier(**light | {"n_estimators": 3}), thirds),
-        "votes": (RandomForestClassifier(4, max_depth=4, random_state=seed), thirds),
-    }[kind]
-    return model.fit(POINTS, target)
+    if kind in CLASSIFIERS:
+        *size, labels = {
+            "binary": ("xgboost", 8, 3, thirds > 0),
+            "multiclass": ("lightgbm", 3, 3, thirds),
+            "votes": ("forest", 4, 4, thirds),
+        }[kind]
+        return small_model(*size, True, seed).fit(POINTS, labels)
+    if kind == "poisson":
+        return small_model("lightgbm", 8, 3, seed=seed, objective=kind).fit(POINTS, np.exp(target))
+    return small_model(kind, 8, 3, seed=seed).fit(POINTS, target)
 
 
 def predict(model, frame):
     """A regressor's prediction, or a classifier's probability of class 1."""
-    if hasattr(model, "predict_proba"):
-        return model.predict_proba(frame)[:, 1].astype(float)
-    return model.predict(frame).astype(float)
+    return predicted(model, frame, 1 if hasattr(model, "predict_proba") else 0)
 
 
 def ends(x, tolerance):
@@ -73,7 +59,7 @@ class Deviations:
             self._spans.append(zip(axis.searchsorted(low), axis.searchsorted(high), strict=True))
         self._spans = list(map(list, self._spans))
         self._shape = [len(axis) for axis in axes]
-        self._frame = pd.DataFrame(itertools.product(*axes), columns=list(VALUES))
+        self._frame = every_row(dict(zip(VALUES, axes, strict=True)))
 
     def lowest(self, function):
         values = np.asarray(function(self._frame), float).reshape(self._shape)

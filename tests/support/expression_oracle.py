@@ -1,21 +1,17 @@
 """Random expressions and constraints, each with its values on a whole grid by NumPy alone."""
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
-import lightgbm
 import numpy as np
-import pandas as pd
-import xgboost
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 
 import treeopt
+from support.models import every_row, small_model
 from treeopt import feature, prediction
 
 NAMES = ["a", "b", "c"]
-GRID = pd.DataFrame(itertools.product(range(1, 8), range(1, 7), range(-2, 3)), columns=NAMES)
+GRID = every_row({"a": range(1, 8), "b": range(1, 7), "c": range(-2, 3)})
 
 
 class Both(NamedTuple):
@@ -32,23 +28,23 @@ def models():
         w = random.normal(size=4)
         return np.sin(w[0] * a + w[1] * c) + w[2] * np.cos(b) + random.normal(0, 0.4, len(a))
 
-    small = {"n_estimators": 6, "max_depth": 3}
-    boosted = small | {"n_jobs": 1}
     cubed = TransformedTargetRegressor(
-        GradientBoostingRegressor(**small, learning_rate=0.4, random_state=0),
+        small_model("boosting", 6, 3, learning_rate=0.4),
         func=np.cbrt,
         inverse_func=lambda y: y**3,
         check_inverse=False,
     )
-    poisson = lightgbm.LGBMRegressor(objective="poisson", learning_rate=0.5, verbose=-1, **boosted)
+    poisson = small_model(
+        "lightgbm", 6, 3, objective="poisson", learning_rate=0.5, min_child_samples=20
+    )
     thirds = np.digitize(target(), [-0.5, 0.5])
     return {
-        "plain": xgboost.XGBRegressor(**boosted).fit(GRID, target()),
+        "plain": small_model("xgboost", 6, 3).fit(GRID, target()),
         "poisson": poisson.fit(GRID, np.exp(target())),
         "cubed": cubed.fit(GRID, target() + 1),
-        "binary": xgboost.XGBClassifier(**boosted).fit(GRID, target() > 0),
-        "softmax": xgboost.XGBClassifier(**boosted).fit(GRID, thirds),
-        "votes": RandomForestClassifier(4, max_leaf_nodes=40, random_state=0).fit(GRID, thirds),
+        "binary": small_model("xgboost", 6, 3, True).fit(GRID, target() > 0),
+        "softmax": small_model("xgboost", 6, 3, True).fit(GRID, thirds),
+        "votes": small_model("forest", 4, None, True, max_leaf_nodes=40).fit(GRID, thirds),
     }
 
 

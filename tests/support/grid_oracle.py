@@ -3,12 +3,10 @@
 import itertools
 from functools import cache
 
-import lightgbm
 import numpy as np
 import pandas as pd
-import xgboost
-from sklearn.ensemble import RandomForestRegressor
 
+from support.models import predicted, small_model
 from treeopt import Search
 from treeopt.problem.solver import FromScratch
 
@@ -44,26 +42,15 @@ class Grid:
         return pd.DataFrame(rows, columns=list(LEVELS)).astype({"kind": kinds})
 
     def predict(self, frame):
-        frame = frame[list(self.data)]
-        if hasattr(self.model, "predict_proba"):
-            return self.model.predict_proba(frame)[:, -1].astype(float)
-        return self.model.predict(frame).astype(float)
+        return predicted(self.model, frame[list(self.data)])
 
 
 def _fit(kind, data, target, seed):
-    small = {"n_estimators": 8, "max_depth": 4, "random_state": seed, "n_jobs": 1}
-    light = {**small, "min_child_samples": 3, "min_data_per_group": 3, "verbose": -1}
-    match kind:
-        case "xgboost":
-            return xgboost.XGBRegressor(**small, enable_categorical=True).fit(data, target)
-        case "lightgbm":
-            return lightgbm.LGBMRegressor(**light).fit(data, target)
-        case "forest":
-            return RandomForestRegressor(**small).fit(data, target)
-        case "binary":
-            return lightgbm.LGBMClassifier(**light).fit(data, target > np.median(target))
-    labels = pd.qcut(target, 3, labels=False)
-    return lightgbm.LGBMClassifier(**{**light, "n_estimators": 3}).fit(data, labels)
+    if kind == "binary":
+        return small_model("lightgbm", 8, 4, True, seed).fit(data, target > np.median(target))
+    if kind == "multiclass":
+        return small_model("lightgbm", 3, 4, True, seed).fit(data, pd.qcut(target, 3, labels=False))
+    return small_model(kind, 8, 4, seed=seed).fit(data, target)
 
 
 @cache

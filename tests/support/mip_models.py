@@ -1,15 +1,11 @@
 """Small fitted models on a grid that reaches every prediction, for the mixed-integer tests."""
 
-import itertools
 from functools import cache
 
 import numpy as np
-import pandas as pd
-from lightgbm import LGBMRegressor
-from sklearn.ensemble import GradientBoostingRegressor, HistGradientBoostingRegressor
-from xgboost import XGBRegressor
 
 import treeopt
+from support.models import every_row, small_model
 
 BACKENDS = {
     f"{backend.name}-{'lazy' if lazy else 'full'}": backend(lazy=lazy, warm_start=False)
@@ -18,30 +14,20 @@ BACKENDS = {
 }
 LIBRARIES = ["xgboost", "lightgbm", "sklearn"]
 
-_ROWS = itertools.product([0.5, 1.5, 2.5, 3.5], range(4), [0.0, 1.0, np.nan], ["a", "b", "é", "d"])
-GRID = pd.DataFrame(_ROWS, columns=["größe", "count", "gappy", "kind"]).astype({"kind": "category"})
+GRID = every_row(
+    {"größe": np.arange(4) + 0.5, "count": range(4), "gappy": [0.0, 1.0, np.nan], "kind": "abéd"}
+).astype({"kind": "category"})
 
 
 @cache
 def grid_model(library, scale=1.0, offset=0.0):
     target = offset + scale * np.random.default_rng(0).normal(size=len(GRID))
+    leafy = {"num_leaves": 12, "min_child_samples": 2, "min_data_per_group": 100}
+    histogram = {"categorical_features": "from_dtype", "min_samples_leaf": 2}
     return {
-        "xgboost": XGBRegressor(n_estimators=12, max_depth=4, enable_categorical=True, n_jobs=1),
-        "lightgbm": LGBMRegressor(
-            learning_rate=0.6,
-            n_estimators=12,
-            num_leaves=12,
-            min_child_samples=2,
-            n_jobs=1,
-            verbose=-1,
-        ),
-        "sklearn": HistGradientBoostingRegressor(
-            learning_rate=0.6,
-            categorical_features="from_dtype",
-            max_iter=12,
-            max_depth=4,
-            min_samples_leaf=2,
-        ),
+        "xgboost": small_model("xgboost", 12, 4),
+        "lightgbm": small_model("lightgbm", 12, -1, learning_rate=0.6, **leafy),
+        "sklearn": small_model("histogram", 12, 4, learning_rate=0.6, **histogram),
     }[library].fit(GRID, target)
 
 
@@ -50,5 +36,4 @@ def noisy_model(trees, depth):
     """Fitted to noise, which makes it hard for its size."""
     rng = np.random.default_rng(0)
     inputs = rng.integers(12, size=(600, 8))
-    model = GradientBoostingRegressor(n_estimators=trees, max_depth=depth, random_state=0)
-    return model.fit(inputs, rng.normal(size=len(inputs)))
+    return small_model("boosting", trees, depth).fit(inputs, rng.normal(size=len(inputs)))

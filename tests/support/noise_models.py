@@ -1,12 +1,10 @@
 """Models fitted to noise on a small grid: hard for the search, and easy to enumerate."""
 
 import functools
-import itertools
 
 import numpy as np
-import pandas as pd
-import xgboost
 
+from support.models import every_row, small_model
 from treeopt.solve.task import read_statement
 
 LEVELS = {
@@ -19,23 +17,15 @@ LEVELS = {
     "gappy": [0.0, 1.0, 2.0, np.nan],
     "kind": list("vwxyz"),
 }
-GRID = pd.DataFrame(itertools.product(*LEVELS.values()), columns=list(LEVELS))
-GRID["kind"] = GRID["kind"].astype("category")
+GRID = every_row(LEVELS).astype({"kind": "category"})
 OPTIONS = {"data": GRID, "allow_missing": ["gappy"], "integer": list("abcdef")}
 
 
 @functools.cache
 def grid_model(seed):
     random = np.random.default_rng(seed)
-    model = xgboost.XGBRegressor(
-        n_estimators=60,
-        max_depth=4,
-        colsample_bynode=0.4,
-        enable_categorical=True,
-        max_cat_to_onehot=1 + 5 * (seed % 2),
-        random_state=seed,
-        n_jobs=1,
-    )
+    settings = {"colsample_bynode": 0.4, "max_cat_to_onehot": 1 + 5 * (seed % 2)}
+    model = small_model("xgboost", 60, 4, seed=seed, **settings)
     rows = GRID.iloc[random.choice(len(GRID), 400)]
     return model.fit(rows, random.normal(size=len(rows)))
 
@@ -53,5 +43,4 @@ def wide_model(n_trees):
     """Too large to enumerate; 60 trees take some tenths of a second, and 400 take hours."""
     random = np.random.default_rng(0)
     data = random.integers(4, size=(2000, 40)).astype(float)
-    model = xgboost.XGBRegressor(n_estimators=n_trees, max_depth=4, n_jobs=1)
-    return model.fit(data, random.normal(size=len(data))), data
+    return small_model("xgboost", n_trees, 4).fit(data, random.normal(size=len(data))), data

@@ -1,32 +1,23 @@
 """Small models of every library on a grid, where `predict` on all the points is the whole truth."""
 
-import itertools
-import os
 from functools import cache
 from typing import Any, NamedTuple
 
-import catboost
-import lightgbm
 import numpy as np
 import pandas as pd
-import xgboost
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import (
-    HistGradientBoostingClassifier,
-    HistGradientBoostingRegressor,
-    RandomForestClassifier,
-    RandomForestRegressor,
-)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-SEEDS = int(os.environ.get("TREEOPT_SEEDS", 1))
+from support.models import every_row, predicted, small_model
+from support.seeds import seed_count
+
+SEEDS = seed_count(1)
 LIBRARIES = ["xgboost", "lightgbm", "catboost", "sklearn"]
 SIZES = ["S", "M", "L", "XL"]  # in their order, which is not that of the alphabet
 SHAPE = (6, 5, 3, len(SIZES))
-POINTS = pd.DataFrame(
-    itertools.product(*map(range, SHAPE[:3]), SIZES), columns=["a", "b", "c", "size"]
-).astype({"size": pd.CategoricalDtype(SIZES, ordered=True)})
+POINTS = every_row({"a": range(6), "b": range(5), "c": range(3), "size": SIZES})
+POINTS["size"] = pd.Categorical(POINTS["size"], SIZES, ordered=True)
 
 
 class Case(NamedTuple):
@@ -40,12 +31,12 @@ class Case(NamedTuple):
         """The prediction for the last class, if there are classes."""
         model, library = self.model, type(self.model).__module__.partition(".")[0]
         if raw and library in _RAW:
-            predicted = model.predict(rows, **_RAW[library])
+            scores = model.predict(rows, **_RAW[library])
         elif raw and hasattr(model, "decision_function"):
-            predicted = model.decision_function(rows)
+            scores = model.decision_function(rows)
         else:
-            predicted = getattr(model, "predict_proba", model.predict)(rows)
-        return np.asarray(predicted, float).reshape(len(rows), -1)[:, -1]
+            return predicted(model, rows)
+        return np.asarray(scores, float).reshape(len(rows), -1)[:, -1]
 
 
 _RAW = {
@@ -72,23 +63,12 @@ def fitted(library, kind, seed, rounds=6):
 
 def _model(library, kind, seed, rounds):
     is_classifier = kind in ("binary", "multiclass")
-    boosting = {"max_depth": 4, "learning_rate": 0.5, "random_state": seed}
-    match library:
-        case "xgboost":
-            model = xgboost.XGBClassifier if is_classifier else xgboost.XGBRegressor
-            return model(n_estimators=rounds, enable_categorical=True, n_jobs=1, **boosting)
-        case "lightgbm":
-            model = lightgbm.LGBMClassifier if is_classifier else lightgbm.LGBMRegressor
-            boosting |= {"min_child_samples": 3, "min_data_per_group": 3, "cat_smooth": 0}
-            boosting |= {"objective": "poisson"} if kind == "count" else {}
-            return model(n_estimators=rounds, verbose=-1, n_jobs=1, **boosting)
-        case "catboost":
-            model = catboost.CatBoostClassifier if is_classifier else catboost.CatBoostRegressor
-            quiet = {"verbose": 0, "thread_count": 1, "allow_writing_files": False}
-            return model(rounds, cat_features=["size"], one_hot_max_size=4, **quiet, **boosting)
-        case "sklearn":
-            model = (HistGradientBoostingRegressor, HistGradientBoostingClassifier)[is_classifier]
-            return model(max_iter=rounds, min_samples_leaf=3, **boosting)
-    model = RandomForestClassifier if is_classifier else RandomForestRegressor
-    encoder = make_column_transformer((OneHotEncoder(), ["size"]), remainder="passthrough")
-    return make_pipeline(encoder, model(rounds, random_state=seed))
+    if library == "forest":
+        encoder = make_column_transformer((OneHotEncoder(), ["size"]), remainder="passthrough")
+        return make_pipeline(encoder, small_model(library, rounds, None, is_classifier, seed))
+    settings = {
+        "lightgbm": {"cat_smooth": 0, "objective": "poisson" if kind == "count" else None},
+        "catboost": {"cat_features": ["size"], "one_hot_max_size": 4},
+    }.get(library, {})
+    library = "histogram" if library == "sklearn" else library
+    return small_model(library, rounds, 4, is_classifier, seed, learning_rate=0.5, **settings)
