@@ -60,6 +60,14 @@ def test_heavy_rows_do_not_hide_the_others(kind, criterion, seed):
     check(criterion, X, y, weights, parameters)
 
 
+@pytest.mark.parametrize("criterion", ["misclassification", "gini", "squared_error"])
+@pytest.mark.parametrize("light", [1e-2, 1e-6, 1e-200])
+def test_a_perfect_tree_gives_way_to_one_whose_error_costs_less_than_a_split(criterion, light):
+    X, y = np.arange(4.0)[:, None], np.array([0, 0, 1, 0])
+    parameters = {"max_depth": 2, "min_samples_leaf": 1, "alpha": 1e-3}
+    check(criterion, X, y, np.array([0.3, 1, 1e16, light]), parameters)
+
+
 def test_rare_large_claims_are_fitted_under_weights_that_decay_to_nothing():
     rng = np.random.default_rng(0)
     X, weights = rng.integers(6, size=(5000, 2)) * 1.0, 0.5 ** np.linspace(0, 100, 5000)

@@ -85,6 +85,12 @@ class Part(NamedTuple):
         by_class[top] = shares.sum() ** 2 + shares @ shares
         return by_class[targets]
 
+    def least_gap(self) -> float:
+        """The least distance between two targets that differ. Classes are 1 apart."""
+        if not self.is_regression:
+            return 1.0
+        return float(np.diff(np.unique(self.targets)).min(initial=math.inf))
+
     def most_added(self, extra: np.ndarray) -> float:
         """The most that any tree's loss grows if each row gains this `extra` weight."""
         total = float(extra.sum())
@@ -156,13 +162,16 @@ def narrowed(part: Part, losses: np.ndarray, cost: float) -> Part:
     gap in one leaf, and fits such a heavy row all but exactly.
     """
     weights, targets = part.weights, part.targets
-    loss, deviation = weights @ losses, weights @ np.sqrt(losses)
-    bearing = deviation / loss * deviation  # the weight of the rows that bear the loss
+    loss, deviation = float(weights @ losses), float(weights @ np.sqrt(losses))
+    # The weight of the rows that bear the loss, and how far they miss. A perfect tree has none,
+    # but a rival with fewer splits would miss by at least the least gap.
+    miss = loss / deviation if loss else part.least_gap()
+    bearing = deviation / miss
     if not part.min_share:  # That limit needs the true weights.
-        weights = np.minimum(weights, _HEAVIEST * bearing * (cost / loss))
+        weights = np.minimum(weights, _HEAVIEST * (cost / miss / miss))
     if part.is_regression:
         # Two rows of weight w that share a leaf cost at least w * gap**2 / 2.
-        widest = math.sqrt(cost / max(weights.min() / 4, bearing / _WIDEST))
+        widest = math.sqrt(cost) / math.sqrt(max(weights.min() / 4, bearing / _WIDEST))
         levels, index = np.unique(targets, return_inverse=True)
         targets = np.append(0.0, np.minimum(np.diff(levels), widest).cumsum())[index]
     return part._replace(targets=targets, weights=weights)

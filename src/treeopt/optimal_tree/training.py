@@ -38,6 +38,7 @@ class _Judged(NamedTuple):
     cost: float  # with that of its splits
     losses: np.ndarray  # of each row, before its weight; empty if the search counts exactly
     misfits: np.ndarray  # whether that is more than the rounding of the row's target
+    is_settled: bool  # whether no tree is better by a gain that the search's rounding could hide
 
 
 class _Found(NamedTuple):
@@ -56,7 +57,7 @@ def train(whole: Part, alpha: float, solver: Solver, run: Run) -> Trained:
     if status != Status.OPTIMAL:
         bound = min(bound / trainer.baseline, objective)
         return Trained(status, best.tree, rounded.ranks, objective, bound)
-    if best.misfits.any() and best.cost - bound > _MOST_DOUBT * best.cost:
+    if not best.is_settled and best.cost - bound > _MOST_DOUBT * best.cost:
         raise InputError(
             "The weights or targets are so unequal that rounding could hide a tree that is better "
             f"by {1 - bound / best.cost:.2%}. Clip or drop the largest of them, and set negligible "
@@ -87,13 +88,18 @@ class _Trainer:
         return _Found(Status.INTERRUPTED if self._is_interrupted else status, best, bound)
 
     def _judge(self, part: Part, rounded: Rounded, tree: Subtree) -> _Judged:
+        paid = self._price * tree.splits
         if self._exact_grain:
-            loss, losses, misfits = tree.loss * self._exact_grain, np.empty(0), np.empty(0, bool)
-        else:
-            losses = part.losses(tree, rounded.ranks)
-            misfits = part.weights * losses > part.weights * (_LAST_DIGITS * part.targets) ** 2
-            loss = float(part.weights @ losses)
-        return _Judged(tree, loss, loss + self._price * tree.splits, losses, misfits)
+            loss = tree.loss * self._exact_grain
+            return _Judged(tree, loss, loss + paid, np.empty(0), np.empty(0, bool), True)
+        losses = part.losses(tree, rounded.ranks)
+        misfits = part.weights * losses > part.weights * (_LAST_DIGITS * part.targets) ** 2
+        loss = float(part.weights @ losses)
+        # A perfect tree loses only to one that saves more in splits than the least error costs.
+        is_settled = not misfits.any() and (
+            not paid or paid <= part.weights.min() * part.least_gap() ** 2 / 2
+        )
+        return _Judged(tree, loss, loss + paid, losses, misfits, is_settled)
 
     def _solve_narrowing(
         self, part: Part, rounded: Rounded
@@ -109,7 +115,7 @@ class _Trainer:
             return next(each for each in reversed(judged) if each.cost <= least)
 
         def should_narrow(best: _Judged, doubt: float) -> bool:
-            is_coarse = doubt > PRECISION * best.cost and bool(best.misfits.any())
+            is_coarse = doubt > PRECISION * best.cost and not best.is_settled
             return is_coarse and best.cost < narrowed_at / 2
 
         while True:
