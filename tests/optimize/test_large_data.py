@@ -117,10 +117,19 @@ def test_an_equal_table_does_not_read_the_memory_of_the_first():
     assert treeopt.optimize(NUMBERS, data=second).x[1] == np.median(second[:, 1])
 
 
+class Secret:
+    def __reduce__(self):
+        raise RuntimeError("not to be stored")
+
+    def __deepcopy__(self, memo):
+        return self
+
+
 def test_a_table_is_not_kept_alive_and_need_not_pickle():
     array, frame = numbers(), mixed()
-    frame.attrs["unpicklable"] = lambda: None
-    assert treeopt.optimize(MIXED, data=frame).value == 2
+    for unpicklable in lambda: None, Secret():
+        frame.attrs["note"] = unpicklable
+        assert treeopt.optimize(MIXED, data=frame).value == 2
     result, is_alive = treeopt.optimize(NUMBERS, data=array), weakref.ref(array)
     del array
     gc.collect()

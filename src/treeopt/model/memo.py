@@ -63,7 +63,7 @@ def recall(table: Any) -> tuple[Memo, list[np.ndarray]]:
     """The memo of an array, frame or sparse matrix, and the arrays that the memo must not hold."""
     try:
         contents = Contents(table)
-    except (pickle.PicklingError, AttributeError, TypeError):  # such as a function among `attrs`
+    except Exception:  # Whatever is among a frame's `attrs` may refuse to pickle, in its own way.
         return Memo(), []
     latest = _LATEST.get(0)
     if latest is None or latest[0] != contents.checksum:
