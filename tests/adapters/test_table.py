@@ -13,8 +13,8 @@ from sklearn.preprocessing import OneHotEncoder
 from support.adapter_oracle import LABELS, sample
 
 import treeopt
-from treeopt.model.ensemble import Feature
-from treeopt.model.table import read_table
+from treeopt.model.columns import read_table
+from treeopt.model.feature import Feature
 
 FEATURES = Feature("größe"), Feature("n"), Feature("flag"), Feature("kind", ("y", "x", "日本"))
 PLAIN = {"größe": [0.5, None, 2.0], "n": [3, 1, 2], "flag": [True, False, True]}

@@ -10,7 +10,7 @@ import pytest
 from scipy.sparse import csr_matrix
 
 import treeopt
-from treeopt.model.table import Columns
+from treeopt.model.columns import Columns
 
 ROWS = 12_001
 STUMP = {"left": [1, -1, -1], "right": [2, -1, -1], "threshold": [5, 0, 0], "value": [0, 1, 2]}

@@ -19,7 +19,8 @@ from treeopt.adapters.reading import NOT_STORED, Given, Reading
 from treeopt.adapters.registry import read_model
 from treeopt.adapters.rounding import sum_rounding
 from treeopt.errors import InputError, UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.labels import listing
 from treeopt.model.table import Table, as_table
 

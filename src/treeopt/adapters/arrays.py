@@ -9,7 +9,8 @@ from treeopt.adapters import thresholds
 from treeopt.adapters.reading import Head, binary_head, separate_head, softmax_head
 from treeopt.errors import InputError
 from treeopt.model import links
-from treeopt.model.ensemble import Ensemble, Feature, Rounds
+from treeopt.model.ensemble import Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import listing, python_labels
 from treeopt.model.trees import Trees, assemble, join, with_subsets

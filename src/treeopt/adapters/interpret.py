@@ -17,7 +17,8 @@ from treeopt.adapters.reading import (
 )
 from treeopt.adapters.rounding import sum_rounding
 from treeopt.model import links
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.trees import Trees, assemble, join, splits_by_feature, with_subsets
 

@@ -25,9 +25,11 @@ from treeopt.adapters.reading import (
 )
 from treeopt.adapters.rewiring import splits_on
 from treeopt.adapters.rounding import sum_rounding
+from treeopt.core.arrays import expand
 from treeopt.errors import InputError, UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form, wide_integer_dtype
 from treeopt.model.labels import python_labels, whole_numbers
 from treeopt.model.outputs import Output
@@ -36,7 +38,6 @@ from treeopt.model.trees import (
     Trees,
     assemble,
     goes_left,
-    ragged,
     splits_by_feature,
     with_missing_hole,
     with_subsets,
@@ -262,7 +263,7 @@ class _Sets:
     def listed(self) -> dict[int, set[int]]:
         """For each feature with such splits, the numbers that any of them holds."""
         nodes = np.flatnonzero(self.is_categorical)
-        run, place = ragged(self._length[nodes])
+        run, place = expand(0, self._length[nodes])
         words, feature = self._words[self._start[nodes][run] + place], self._feature[run]
         listed = {}
         for index in np.unique(self._feature).tolist():

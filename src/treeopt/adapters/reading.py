@@ -14,7 +14,8 @@ from treeopt.adapters.predicting import no_warnings
 from treeopt.adapters.rounding import Rounding
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.labels import python_labels
 from treeopt.model.links import Link
 from treeopt.model.outputs import AnyOutput, Output, weighted_sum

@@ -13,7 +13,7 @@ from treeopt.compiler.space import Space
 from treeopt.compiler.tolerance import Tolerances
 from treeopt.compiler.values import by_index
 from treeopt.errors import InfeasibleError, InputError
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.model.labels import is_number
 from treeopt.model.numbers import inner_ends
 from treeopt.model.ranges import Categories, Interval, is_missing

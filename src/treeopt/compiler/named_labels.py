@@ -8,7 +8,7 @@ from treeopt.compiler.domain import Limits
 from treeopt.compiler.space import Space
 from treeopt.expressions.constraints import Comparison, Constraint
 from treeopt.expressions.terms import Deviation, Member, Prediction, Term
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.model.labels import is_blurred, is_number, python_labels, respelled, sorted_labels
 from treeopt.model.ranges import Categories, is_missing
 from treeopt.model.table import Table

@@ -16,9 +16,10 @@ from treeopt.adapters.rewiring import by_label
 from treeopt.compiler.space import Space
 from treeopt.errors import InputError
 from treeopt.model import trees
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.columns import read_table
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.outputs import Output
-from treeopt.model.table import read_table
 
 _LEAST_ROWS = 10
 _FIT_SHARE = 0.75  # the other rows set the threshold, since fitted rows look too typical

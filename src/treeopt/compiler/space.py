@@ -16,11 +16,13 @@ from treeopt import adapters
 from treeopt.adapters import Fitted
 from treeopt.compiler import summaries
 from treeopt.errors import InputError
-from treeopt.model.ensemble import FLOAT32_MAX, Feature
+from treeopt.model.columns import Columns, read_table
+from treeopt.model.ensemble import FLOAT32_MAX
+from treeopt.model.feature import Feature
 from treeopt.model.labels import EXACT_INTEGERS, is_blurred, listing
 from treeopt.model.numbers import as_number, inner_ends
 from treeopt.model.ranges import is_missing
-from treeopt.model.table import Columns, Table, read_table
+from treeopt.model.table import Table
 
 _BLOCK = 1 << 22  # entries of `data` read at a time
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.backends.program import LinearRows
+from treeopt.core.arrays import expand
 from treeopt.embedding.hosts.base import Host, Linear
 from treeopt.embedding.inputs import Inputs, Number
-from treeopt.mip.affine import dense_row, expand, gather
+from treeopt.mip.affine import dense_row, gather
 from treeopt.mip.model import MisicModel
 from treeopt.mip.table import TableModel
 

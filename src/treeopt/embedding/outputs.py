@@ -33,12 +33,9 @@ class Output:
     def attach(self, host: Host) -> None:
         (shift, unit), is_binary = self.scale, np.zeros(1, bool)
         [self.variable] = host.add_columns(self._ends[:1], self._ends[1:], is_binary)
+        self.expression = self.variable
         # The prediction moves a row by about `reach` times the coefficient of `witness` there.
-        self.expression, self.witness, self.reach = (
-            self.variable,
-            self.variable,
-            self.typical / unit,
-        )
+        self.witness, self.reach = self.variable, self.typical / unit
         if self.scale == Scale():
             return
         expression = shift + unit * self.variable

@@ -8,7 +8,7 @@ import pandas as pd
 
 from treeopt.compiler.domain import Kinds
 from treeopt.errors import InputError
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.solve.result import Result, encoded_inputs
 
 PRINT_PREFIX = " "  # It does not show, but keeps any feature's name apart from the other columns.

@@ -13,8 +13,9 @@ from treeopt.core.clock import Clock
 from treeopt.core.run import Status, relative_gap
 from treeopt.errors import InputError
 from treeopt.explore.series import Series
+from treeopt.model.columns import read_table
 from treeopt.model.ensemble import Ensemble
-from treeopt.model.table import Table, read_table
+from treeopt.model.table import Table
 from treeopt.plotting.sizes import plot_sizes
 from treeopt.problem.solver import Solver
 from treeopt.solve.options import Options, choose_solver

@@ -22,13 +22,6 @@ def dense_row(values: np.ndarray) -> sparse.csr_array:
     return sparse.csr_array((values[column], column, start), shape=(1, len(values)))
 
 
-def expand(first: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For every member of the ranges `first[i]:end[i]`, its range i and its value."""
-    length = end - first
-    owner = np.repeat(np.arange(len(length)), length)
-    return owner, np.arange(len(owner)) + (end - np.cumsum(length))[owner]
-
-
 def split_constant(forms: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
     """The forms' coefficients, and their constants."""
     matrix = sparse.csr_array(forms[:, :-1])

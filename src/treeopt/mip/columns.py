@@ -4,8 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from treeopt.backends.program import LinearRows, stack
+from treeopt.core.arrays import expand
 from treeopt.core.tolerances import MIP_SPREAD
-from treeopt.mip.affine import bounded, expand, gather, power_of_two
+from treeopt.mip.affine import bounded, gather, power_of_two
 from treeopt.problem.structure import Problem, Splits
 
 

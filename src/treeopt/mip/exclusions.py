@@ -7,8 +7,9 @@ the best input within them, and its duals say why no similar choice of cells doe
 import numpy as np
 
 from treeopt.backends.program import LinearRows
+from treeopt.core.arrays import expand
 from treeopt.core.tolerances import SOLVER_FEASIBILITY
-from treeopt.mip.affine import bounded, expand, gather
+from treeopt.mip.affine import bounded, gather
 from treeopt.mip.model import MisicModel
 from treeopt.problem.polish import Polished
 from treeopt.problem.structure import Points, Problem

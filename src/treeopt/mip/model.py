@@ -6,10 +6,11 @@ import numpy as np
 from scipy import sparse
 
 from treeopt.backends.program import LinearRows, Program, blocks, stack
+from treeopt.core.arrays import expand
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.errors import InputError
 from treeopt.mip import affine
-from treeopt.mip.affine import bounded, expand, gather
+from treeopt.mip.affine import bounded, gather
 from treeopt.mip.columns import Choices, Positions
 from treeopt.mip.walk import STRAY_WEIGHT, LeafRanges, Walked, walk
 from treeopt.problem.structure import Forest, Points, Problem

@@ -1,6 +1,5 @@
 """A model as treeopt sees it: features, trees, and the way from leaves to a prediction."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.errors import InputError
+from treeopt.model.columns import read_table
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import listing
 from treeopt.model.outputs import AnyOutput, Output, weighted_sum
-from treeopt.model.table import read_table
 from treeopt.model.trees import Trees, add_leaves, first_trees
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -20,21 +20,6 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Rows go through the trees in batches of about this many entries, which bounds the memory that
 # a sparse table takes when dense, and the wait for Ctrl-C.
 _BATCH = 1 << 20
-
-
-class Feature(NamedTuple):
-    """One input column of a model."""
-
-    name: Hashable  # spelled as in `data` if given; the column's index if neither has names
-    categories: tuple[Hashable, ...] | None = None  # labels by code; None for a number
-    accepts_missing: bool = True
-    low: float = -math.inf  # the numbers that the model's `predict` accepts, ends included
-    high: float = math.inf
-    sentinel: float | None = None  # a number other than 0 that stands for missing
-    hole: tuple[float, float] | None = None  # the numbers that count as that sentinel
-    dropped: bool = False  # a pipeline discards it, so a table may hold anything there
-    absent_is_missing: bool = False  # sparse input stores its zeros, and leaves out what is missing
-    unseen: tuple[Hashable, ...] = ()  # of its labels, those that only the user has named
 
 
 class Derived(NamedTuple):

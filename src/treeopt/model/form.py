@@ -1,15 +1,13 @@
 """The way back from encoded rows to the table that a model's `predict` takes."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeopt.model.feature import Feature
 from treeopt.model.labels import EXACT_INTEGERS
 from treeopt.model.table import Table
-
-if TYPE_CHECKING:
-    from treeopt.model.ensemble import Feature
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -39,7 +37,7 @@ class Form(NamedTuple):
             return []
         return [i for i, dtype in enumerate(self.dtypes or ()) if np.can_cast(dtype, _FLOAT32)]
 
-    def build(self, encoded: np.ndarray, features: "Sequence[Feature]") -> Any:
+    def build(self, encoded: np.ndarray, features: Sequence[Feature]) -> Any:
         """The model's input for encoded rows."""
         labelled = {
             index: self._labels(index, feature.categories, encoded[:, index])

@@ -23,6 +23,17 @@ def _unwrapped(label: np.generic) -> Hashable:
     return pd.Index([label])[0]  # `item` would turn nanoseconds into an int, and NaT into None
 
 
+def factorize(column: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """A code for each entry, -1 where it is missing, and the codes' labels as Python values."""
+    import pandas as pd
+
+    try:
+        codes, labels = pd.factorize(column)
+    except (TypeError, NotImplementedError):  # lists or dicts, in a column that a pipeline drops
+        codes, labels = pd.factorize(np.array(list(map(repr, column)), object))
+    return codes, python_labels(labels.tolist())
+
+
 def holds_times(labels: Iterable[Any]) -> bool:
     """scikit-learn's encoders know a missing time as NaT, which is not the NaN that we pass."""
     return any(isinstance(label, datetime | timedelta) for label in labels)

@@ -104,12 +104,6 @@ def join(parts: Sequence[Trees]) -> Trees:
     return Trees(*map(np.concatenate, zip(*shifted, strict=True)))
 
 
-def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths laid end to end: each entry's run, and its place in the run."""
-    run = np.repeat(np.arange(len(counts)), counts)
-    return run, np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
-
-
 def splits_by_feature(trees: Trees, nodes: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Each feature that some of these nodes split on, with those nodes in their order."""
     nodes = nodes[trees.feature[nodes].argsort(kind="stable")]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.core.jit import inlined, lean_kernel, subkernel
+from treeopt.core.jit import lean_kernel, subkernel
 from treeopt.optimal_tree.cache import copy_nodes, recall, store
 from treeopt.optimal_tree.dataset import ROW, Dataset, keep_side, weigh_leaf
 from treeopt.optimal_tree.intervals import (
@@ -177,7 +177,7 @@ def _open_side(data: Dataset, state: State, level: int) -> None:
     _push(data, state, level + 1, leaf)
 
 
-@inlined
+@subkernel
 def _push(data: Dataset, state: State, level: int, leaf: int) -> None:
     """Start work on the frame that `_open_side` has described. One leaf there costs `leaf`."""
     frame = state.frames[level]

@@ -74,7 +74,7 @@ def _grow(
             elif squares is not None:
                 node = _least_squares_split(data, order[:, begin:end], weight, min_leaf, scratch)
             elif node == STUMP:
-                node = _best_split(data, order, begin, end, min_leaf, scratch)
+                node = _fewest_errors_split(data, order, begin, end, min_leaf, scratch)
             else:
                 node = _purest_split(data, order, begin, end, min_leaf, scratch)
         nodes[count, 0], nodes[count, 1] = node, loss
@@ -193,7 +193,7 @@ def _least_squares_split(
 
 
 @subkernel
-def _best_split(
+def _fewest_errors_split(
     data: Dataset,
     order: np.ndarray,
     begin: int,

@@ -6,7 +6,7 @@ tree of one split, on both its sides.
 
 import numpy as np
 
-from treeopt.core.jit import inlined, subkernel
+from treeopt.core.jit import subkernel
 from treeopt.optimal_tree.dataset import ROW, Dataset
 from treeopt.optimal_tree.intervals import (
     begin_after,
@@ -27,7 +27,7 @@ from treeopt.optimal_tree.tables import SPLITS_PER_BLOCK, tabulate
 _RELAXED, _TIGHTEST = range(2)  # the first index of `State.costs`
 
 
-@inlined
+@subkernel
 def solve_batch(data: Dataset, state: State, level: int) -> None:
     """Try the next points of the queue, with a stump or a leaf on each side."""
     state.counters[WORK] += (

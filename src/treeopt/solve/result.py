@@ -13,7 +13,7 @@ from treeopt.compiler.domain import Kinds, decoded
 from treeopt.compiler.formulas import Evaluator, Formula
 from treeopt.core.arguments import as_limit
 from treeopt.core.run import Status, relative_gap
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.solve import report
 from treeopt.solve.answers import Answer
 from treeopt.solve.background import Background

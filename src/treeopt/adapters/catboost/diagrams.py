@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.model.trees import NODE_FIELDS, Trees, ragged
+from treeopt.core.arrays import expand
+from treeopt.model.trees import NODE_FIELDS, Trees
 
 _RIGHT, _LEFT = -1, -2  # the ends of a diagram's paths
 _NODE = np.dtype(
@@ -53,7 +54,7 @@ class Diagrams:
         moved = trees._replace(left=start[trees.left], right=start[trees.right])
         fields = {name: np.repeat(getattr(moved, name), sizes, axis=0) for name in NODE_FIELDS}
         # Each copy is laid out backwards, so that its root takes the place of the node.
-        copy, place = ragged(sizes[nodes])
+        copy, place = expand(0, sizes[nodes])
         own = np.array(self._nodes, _NODE)[ends[diagram][copy] + place]
         replaced, last = nodes[copy], (start[nodes] + sizes[nodes] - 1)[copy]
         for side in ("left", "right"):

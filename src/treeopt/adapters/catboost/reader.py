@@ -26,14 +26,16 @@ from treeopt.adapters.reading import (
     unknown_format,
 )
 from treeopt.adapters.rounding import largest_score, sum_rounding
+from treeopt.core.arrays import expand
 from treeopt.errors import InputError, UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
+from treeopt.model.columns import misspelled
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import listing, other_spellings
 from treeopt.model.outputs import Output
-from treeopt.model.table import misspelled
-from treeopt.model.trees import Trees, assemble, ragged, with_subsets
+from treeopt.model.trees import Trees, assemble, with_subsets
 
 _Split = dict[str, Any]
 _MOST_FLAGS = 500_000_000
@@ -196,7 +198,7 @@ def _symmetric(trees: list[dict[str, Any]]) -> tuple[Trees, list[_Split], np.nda
     levels = [tree["splits"] or [] for tree in trees]
     depths = np.array([len(splits) for splits in levels])
     sizes = 2 ** (depths + 1) - 1
-    tree, node = ragged(sizes)
+    tree, node = expand(0, sizes)
     level = np.frexp(node + 1)[1] - 1
     is_split = level < depths[tree]
     # Split d sets bit d of a leaf's index, so with split 0 at the root the path's bits reverse.

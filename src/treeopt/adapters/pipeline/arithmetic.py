@@ -19,9 +19,11 @@ from treeopt.adapters.rewiring import with_features
 from treeopt.errors import InputError
 from treeopt.expressions.algebra import Expression, FeatureExpression, as_operand
 from treeopt.expressions.terms import Input, distinct
-from treeopt.model.ensemble import Derived, Ensemble, Feature
+from treeopt.model.columns import read_table
+from treeopt.model.ensemble import Derived, Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
-from treeopt.model.table import Table, read_table
+from treeopt.model.table import Table
 
 
 def count_arithmetic(steps: Sequence[tuple[str, Any]]) -> int:

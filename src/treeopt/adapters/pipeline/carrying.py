@@ -10,7 +10,7 @@ from treeopt.adapters.pipeline.stages import HUGE, Stage
 from treeopt.adapters.pipeline.tracing import Column, InputColumn
 from treeopt.adapters.rewiring import by_label, mirrored, splits_on, with_features, with_holes
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.model.trees import Trees, goes_left
 
 _Range = tuple[float, float]

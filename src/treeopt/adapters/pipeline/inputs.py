@@ -12,10 +12,12 @@ from treeopt.adapters.reading import (
     fitted_names,
 )
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.columns import read_table
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form, wide_integer_dtype
 from treeopt.model.labels import EXACT_INTEGERS, sorted_labels, whole_numbers
-from treeopt.model.table import Table, read_table
+from treeopt.model.table import Table
 
 
 class Inputs:

@@ -27,8 +27,10 @@ from treeopt.adapters.reading import (
 )
 from treeopt.adapters.registry import is_sklearn, read_member
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Feature
-from treeopt.model.table import Table, read_table
+from treeopt.model.columns import read_table
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
+from treeopt.model.table import Table
 
 
 def read_pipeline(model: Any, given: Given) -> Reading:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from treeopt.core.arrays import expand
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.trees import ragged
 
 HUGE = float(np.finfo(np.float64).max)
 _SIGN = np.uint64(1 << 63)
@@ -39,7 +39,7 @@ class Stage:
         pairs.real, pairs.imag = columns, thresholds
         pairs, inverse = np.unique(pairs, return_inverse=True)
         columns = pairs.real.astype(np.intp)
-        _, rows = ragged(np.bincount(columns))
+        _, rows = expand(0, np.bincount(columns))
         targets = np.zeros((rows.max() + 1, len(self._anchor)))
         targets[rows, columns] = pairs.imag
         return self._last_at_most(targets)[rows, columns][inverse]

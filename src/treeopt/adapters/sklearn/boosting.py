@@ -26,7 +26,8 @@ from treeopt.adapters.sklearn.categories import in_bitset, with_categories
 from treeopt.adapters.sklearn.forests import join_records, read_inputs, read_structures
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import Ensemble, Feature, Rounds
+from treeopt.model.ensemble import Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.outputs import Output
 from treeopt.model.trees import assemble, tree_sizes

@@ -8,7 +8,8 @@ import numpy as np
 
 from treeopt.adapters.reading import Given
 from treeopt.adapters.rewiring import splits_on
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.labels import holds_times, python_labels
 from treeopt.model.trees import with_subsets
 

@@ -24,7 +24,8 @@ from treeopt.adapters.rounding import sum_rounding
 from treeopt.adapters.sklearn.categories import tree_sides, with_categories
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import python_labels
 from treeopt.model.outputs import Output, weighted_sum

@@ -11,7 +11,8 @@ from treeopt.adapters.reading import Reading
 from treeopt.adapters.rewiring import by_label, with_features
 from treeopt.adapters.rounding import Rounding
 from treeopt.errors import UnsupportedModelError
-from treeopt.model.ensemble import Ensemble, Feature
+from treeopt.model.ensemble import Ensemble
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.outputs import AnyOutput, Output, weighted_sum, with_weights, without_softmax
 from treeopt.model.trees import Trees, join

@@ -28,7 +28,8 @@ from treeopt.adapters.xgboost import ubjson
 from treeopt.adapters.xgboost.labels import read_labels
 from treeopt.errors import UnsupportedModelError
 from treeopt.model import links
-from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Feature, Rounds
+from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Rounds
+from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import python_labels
 from treeopt.model.table import Table

@@ -10,7 +10,7 @@ from treeopt.compiler.domain import decoded
 from treeopt.compiler.kinds import Kinds
 from treeopt.core.run import Status
 from treeopt.errors import NoSolutionError
-from treeopt.model.ensemble import Feature
+from treeopt.model.feature import Feature
 from treeopt.model.labels import listing
 from treeopt.solve import report
 from treeopt.solve.answers import Answer
