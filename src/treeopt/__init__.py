@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from treeopt.explore.alternatives import alternatives as alternatives
     from treeopt.explore.counterfactuals.advice import counterfactuals as counterfactuals
     from treeopt.explore.counterfactuals.advice import what_changes as what_changes
-    from treeopt.explore.many.optimize import optimize_many as optimize_many
+    from treeopt.explore.many import optimize_many as optimize_many
     from treeopt.explore.pareto import Front as Front
     from treeopt.explore.pareto import pareto as pareto
     from treeopt.explore.profile import Profile as Profile
@@ -100,7 +100,7 @@ _MODULES = {
     "monotonicity": "explore.verification.monotonicity",
     "near": "expressions.functions",
     "optimize": "solve.optimize",
-    "optimize_many": "explore.many.optimize",
+    "optimize_many": "explore.many",
     "pareto": "explore.pareto",
     "precompile": "precompiling",
     "prediction": "expressions.functions",

@@ -386,6 +386,12 @@ def test_a_missing_coefficient_is_named(method):
         treeopt.allocate(model, contexts, data=data, constraints=budget)
 
 
+def test_rows_that_leave_nothing_to_choose_are_refused():
+    model, data = campaign()
+    with pytest.raises(treeopt.InputError, match="Leave out the columns"):
+        treeopt.allocate(model, data[:3], data=data, constraints=total(feature("tv")) <= 1000)
+
+
 def test_a_misplaced_total_is_refused():
     (model, data), tv = campaign(), feature("tv")
     contexts = data[["size", "web"]][:3]

@@ -210,7 +210,7 @@ def test_bad_input_is_named(plant):
         (r"`around` breaks air <= 1", [good, f("air") <= 1], {"around": row}),
         (r"`around` has 'air' = 12", good, {"around": row | {"air": 12}}),
         (r"`around` has 'air' = 2", good, {"around": row, "bounds": {"air": {1, 3}}}),
-        ("Unknown feature 'z'", good, {"around": {"z": 1}}),
+        ("Unknown feature 'z' in `around`", good, {"around": {"z": 1}}),
         ("Limit the two separately", p(model) - f("heat") >= 0, {}),
         ("List those in `bounds`", f("heat").isin([1, 2]), {}),
         ("holds a distance", treeopt.distance(row) <= 1, {}),

@@ -86,24 +86,24 @@ def _term_of(
     return DistanceTerm(features, origin, np.where(is_sloped, step / scale, 0.0), step)
 
 
-def row_values(space: Space, row: Any, subset: list[int] | None = None) -> dict[int, float]:
-    """A row's encoded values, for `subset` or else for all the features that it stands for."""
-    features, values = _rows_values(space, row, subset)
+def row_values(space: Space, row: Any, name: str) -> dict[int, float]:
+    """The encoded values of the argument `name`, for all the features that it stands for."""
+    features, values = _rows_values(space, row, None, name)
     if len(values) != 1:
-        raise InputError(f"Expected one row, but the table has {len(values):,}.")
+        raise InputError(f"`{name}` must be one row, but it has {len(values):,}.")
     return dict(zip(features.tolist(), values[0].tolist(), strict=True))
 
 
 def _rows_values(
-    space: Space, rows: Any, subset: list[int] | None
+    space: Space, rows: Any, subset: list[int] | None, name: str = "row"
 ) -> tuple[np.ndarray, np.ndarray]:
     """The features in rising order, and their values with a row for each of the user's."""
     if isinstance(rows, Mapping):
-        given = by_index(space, dict(rows), "row")
+        given = by_index(space, dict(rows), name)
         held = sorted(given if subset is None else given.keys() & subset)
         values = np.array([[space.encode(index, given[index]) for index in held]])
     else:
-        held, values = _table_values(space, Table(rows, "row"), subset)
+        held, values = _table_values(space, Table(rows, name), subset)
     if lacking := [space.names[index] for index in subset or () if index not in held]:
         raise InputError(
             f"The row has no value for {lacking[0]!r}. To count only some features, "

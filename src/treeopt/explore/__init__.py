@@ -1,1 +1,1 @@
-"""Many related solves of one problem: alternatives, contexts, profiles, fronts and sizes."""
+"""Many related solves of one problem: alternatives, contexts, profiles, fronts and so on."""

@@ -102,6 +102,10 @@ def alternatives(
                 if not found:
                     series.fail(prepared, answer.status)
                 break
+            if found:  # Each answer is chosen from fewer inputs than the one before.
+                answer = answer._replace(
+                    bound=sorted((answer.value, answer.bound, found[-1].bound))[1]
+                )
             if others.exclude(answer):
                 found.append(series.result(prepared, answer, began))
             if len(found) == k or series.is_stopped:

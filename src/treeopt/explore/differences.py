@@ -10,6 +10,7 @@ from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.values import Values, by_index
 from treeopt.core.arguments import as_limit, as_mapping, as_names
 from treeopt.errors import InputError
+from treeopt.explore.table import differs
 from treeopt.problem.cells import cell_mask, finite_extent, locate
 from treeopt.problem.edit import with_allowed, with_rows
 from treeopt.problem.structure import Cells, Points
@@ -112,9 +113,9 @@ class OtherRanges:
         if task.problem is None:
             return task
         cells, feature = task.problem.cells, task.layout.cell_feature
-        differs = np.array([region.outside(cells, feature) for region in self._regions])
-        needed = np.full(len(differs), self._rule.needed)
-        return _with_counts(task, differs & self._rule.counts[feature], needed)
+        is_outside = np.array([region.outside(cells, feature) for region in self._regions])
+        needed = np.full(len(is_outside), self._rule.needed)
+        return _with_counts(task, is_outside & self._rule.counts[feature], needed)
 
 
 class OtherChanges:
@@ -150,22 +151,18 @@ class OtherChanges:
 
     def _apart(self, x: np.ndarray, other: np.ndarray) -> np.ndarray:
         is_near = np.abs(x - other) < self._rule.distance
-        return self._rule.counts & _is_changed(x, other) & ~is_near
+        return self._rule.counts & differs(x, other) & ~is_near
 
     def _main_changes(self, point: Points, row: np.ndarray, least: int) -> np.ndarray:
         """The features that moved by the rule's distance or, if too few did, the most."""
         problem, rule = self._task.problem, self._rule
         assert problem is not None
-        features = np.flatnonzero(rule.counts & _is_changed(point.x, row))
+        features = np.flatnonzero(rule.counts & differs(point.x, row))
         own = locate(problem.cells, features, row[features])
         features = features[(own >= 0) & problem.allowed[own]]  # The bounds force the others.
         is_far = self._apart(point.x, row)[features]
         shares = np.abs(point.x - row)[features] / rule.width[features].clip(np.finfo(float).tiny)
         return features[np.lexsort((-shares, ~is_far))[: max(least, is_far.sum())]]
-
-
-def _is_changed(x: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return (x != other) & ~(np.isnan(x) & np.isnan(other))
 
 
 def _distance_terms(task: Task) -> list[DistanceTerm]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treeopt.compiler.domain import Kinds
+from treeopt.compiler.kinds import Kinds
 from treeopt.errors import InputError
 from treeopt.model.feature import Feature
 from treeopt.solve.result import Result, encoded_inputs

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from treeopt.compiler.formulas import Formula
+from treeopt.core.arguments import as_limit
 from treeopt.core.jit import now
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
@@ -34,10 +35,13 @@ class Series:
         The options that describe the problem, for `read_statement`.
     status : Status
         Optimal, until a limit cuts one of the solves short.
+    each : float
+        The time limit of one row or model.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], each: float | None = None) -> None:
         self.run, self.solver, self.arguments = read_options(options)
+        self.each = math.inf if each is None else as_limit(each, "time_limit_each")
         self.status = Status.OPTIMAL
         self._shown = 0.0, ""
         self._background: Background | None = None  # the first result's, which the rest share
@@ -48,6 +52,11 @@ class Series:
         if self.status != Status.INTERRUPTED and self.run.clock.expired:
             self.status = Status.TIME_LIMIT
         return self.status in (Status.TIME_LIMIT, Status.INTERRUPTED)
+
+    @property
+    def stop_reason(self) -> Status:
+        """The status of whatever the series has not reached."""
+        return Status.INTERRUPTED if self.status == Status.INTERRUPTED else Status.TIME_LIMIT
 
     def show(self, fraction: float, text: str) -> None:
         self._shown = fraction, text

@@ -111,8 +111,7 @@ def size_study(
     Interrupted
         On Ctrl-C. Its `result` is the study so far.
     """
-    series = Series(options)
-    each = math.inf if time_limit_each is None else as_limit(time_limit_each, "time_limit_each")
+    series = Series(options, time_limit_each)
     engines = _named_solvers(solvers, options.get("solver"))
     counts = None if n_trees is None else [as_count(n, "n_trees") for n in as_names(n_trees)]
     rows: list[tuple[Any, ...]] = []
@@ -129,7 +128,7 @@ def size_study(
             if done == 0 and whole.rounds:
                 # A solver's first use loads its code, which is no part of a model's time.
                 for solver in engines.values():
-                    _solve(series, whole.truncate(1), sense, solver, each)
+                    _solve(series, whole.truncate(1), sense, solver)
             sizes = counts or [math.ceil(share * whole.n_trees) for share in _SHARES]
             sizes = sorted({min(size, whole.n_trees) for size in sizes})
             for position, size in enumerate(sizes):
@@ -138,7 +137,7 @@ def size_study(
                 leaves = int(np.count_nonzero(ensemble.trees.left < 0))
                 about = name, size, leaves, _score(ensemble, test, y_test, scoring)
                 for label, solver in engines.items():
-                    result, fields = _solve(series, ensemble, sense, solver, each)
+                    result, fields = _solve(series, ensemble, sense, solver)
                     rows.append((*about, label, *fields))
                     results.append(result)
                     if series.is_stopped:
@@ -147,10 +146,10 @@ def size_study(
 
 
 def _solve(
-    series: Series, ensemble: Ensemble, sense: str, solver: Solver, time_limit: float
+    series: Series, ensemble: Ensemble, sense: str, solver: Solver
 ) -> tuple[Result | None, tuple[Any, ...]]:
     """The result, if there is one, and the columns `_OF_SOLVE` after the solver's name."""
-    clock = Clock(min(time_limit, series.run.clock.remaining))
+    clock = Clock(min(series.each, series.run.clock.remaining))
     task = read_statement(ensemble, sense, **series.arguments).task()
     prepared = PreparedTask(task, solver)
     answer = prepared.solve(replace(series.next_run(), clock=clock))

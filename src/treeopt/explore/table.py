@@ -11,6 +11,7 @@ from treeopt.solve.answers import Answer
 STATUSES = list(Status)
 CODES = {status: code for code, status in enumerate(STATUSES)}
 PENDING = -1
+COLUMNS = ("value", "bound", "status")  # of a frame of answers
 
 
 class AnswerTable(NamedTuple):
@@ -32,6 +33,9 @@ class AnswerTable(NamedTuple):
         """For each row, whether it still lacks some answer."""
         return (self.status == PENDING).reshape(len(self.status), -1).any(axis=1)
 
+    def at(self, rows: Any) -> "AnswerTable":
+        return AnswerTable(*(field[rows] for field in self))
+
     def put(self, rows: Any, fields: tuple[Any, ...]) -> None:
         for own, field in zip(self, fields, strict=True):
             own[rows] = field
@@ -42,7 +46,12 @@ class AnswerTable(NamedTuple):
 
     def columns(self) -> dict[str, np.ndarray]:
         status = np.array([str(status) for status in STATUSES], object)[self.status]
-        return {"value": self.value, "bound": self.bound, "status": status}
+        return dict(zip(COLUMNS, (self.value, self.bound, status), strict=True))
+
+
+def differs(x: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Which encoded values differ. Two missing ones do not."""
+    return (x != other) & ~(np.isnan(x) & np.isnan(other))
 
 
 def as_row(answer: Answer, features: np.ndarray | slice) -> tuple[Any, ...]:

@@ -10,8 +10,9 @@ from treeopt.errors import SolverError
 from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.totals import Side
-from treeopt.explore.many.contexts import Contexts
+from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.series import Batches
+from treeopt.explore.table import differs
 from treeopt.solve.answers import check_points
 
 
@@ -51,8 +52,7 @@ class Incumbent:
     def offer(self, x: np.ndarray) -> np.ndarray | None:
         """Keep a plan if it is feasible and better. If it is not feasible, return its slacks."""
         last = self._last
-        is_same = ((x == last.x) | (np.isnan(x) & np.isnan(last.x))).all(axis=1)
-        changed = np.flatnonzero(~is_same | np.isnan(last.value))
+        changed = np.flatnonzero(differs(x, last.x).any(axis=1) | np.isnan(last.value))
         singly = (slice(row, row + 1) for row in range(len(changed)))
         for batch in singly if self._rows.task.adversaries else self._batches.of(len(changed)):
             self._check(changed[batch], x[changed[batch]])

@@ -37,14 +37,14 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
     origin, slack = column_sums(pieces.value[chosen, :2])
     gain, slack = np.zeros(1), np.array([slack + constant])
     spare = SOLVER_FEASIBILITY / 2 * np.abs(pieces.value[chosen, 1]).sum()
-    best, found, room = run.cutoff - origin, None, price * (slack[0] + spare)
+    best, found, ceiling = run.cutoff - origin, None, price * (slack[0] + spare)
     if slack[0] >= -spare and best < 0:
         best, found = 0.0, (0, 0)
     # For each row seen: its options, and for each state, the option taken and the state before.
     steps: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
     work, status = 0, Status.OPTIMAL
     for row, (least_loss, spending, freeing) in zip(order, later.T, strict=True):
-        options = starts[row] + np.flatnonzero(loss[starts[row] : ends[row]] <= room - best)
+        options = starts[row] + np.flatnonzero(loss[starts[row] : ends[row]] <= ceiling - best)
         if len(options) < 2:
             continue
         rate = np.where(slack >= -spare, max(price - spending, 0.0), min(price + freeing, 1e200))
@@ -65,7 +65,7 @@ def pick_points(pieces: Pieces, constant: float, price: float, run: Run) -> Pick
         steps.append((options, option.astype(np.int32), alive[place].astype(np.int32)))
         if (last := int((slack >= -spare).sum()) - 1) >= 0 and gain[last] > best:
             best, found = gain[last], (len(steps), last)
-    bound = origin + (best if status == Status.OPTIMAL else max(room, best))
+    bound = origin + (best if status == Status.OPTIMAL else max(ceiling, best))
     if found is None:
         return Picked(Status.INFEASIBLE if status == Status.OPTIMAL else status, bound)
     count, state = found

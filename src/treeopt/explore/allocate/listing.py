@@ -20,7 +20,7 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import FRONT_RESOLUTION, SUM_ROUNDING
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
-from treeopt.explore.many.worker import Chunk
+from treeopt.explore.chunks.pool import Chunk
 from treeopt.problem.solver import Solver
 from treeopt.problem.structure import Points
 from treeopt.solve.answers import Answer

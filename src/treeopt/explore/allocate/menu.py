@@ -12,7 +12,8 @@ from treeopt.core.clock import Clock
 from treeopt.core.tolerances import SOLVER_FEASIBILITY
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
-from treeopt.explore.many.contexts import Contexts
+from treeopt.explore.chunks.contexts import Contexts
+from treeopt.explore.table import differs
 
 _CROSSINGS_EACH = 16  # A direction to cross a box in costs the solver far less than a piece.
 _MOST_CUTS = 20
@@ -80,8 +81,7 @@ class Menu:
         """Cut up the boxes that hold some picked pieces, which bounds curved formulas better."""
         pieces = self._pieces
         own = picked.row.searchsorted(pieces.row).clip(max=len(picked.row) - 1)
-        is_same = (pieces.x == picked.x[own]) | (np.isnan(pieces.x) & np.isnan(picked.x[own]))
-        is_same = is_same.all(axis=1) & (picked.row[own] == pieces.row)
+        is_same = ~differs(pieces.x, picked.x[own]).any(axis=1) & (picked.row[own] == pieces.row)
         self._cut(is_same & pieces.error.any(axis=1), contexts)
 
     def _cut(self, is_cut: np.ndarray, contexts: Contexts) -> None:

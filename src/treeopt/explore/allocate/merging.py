@@ -8,6 +8,7 @@ import numpy as np
 
 from treeopt.core.tolerances import SUM_ROUNDING, WRITTEN_DIGITS
 from treeopt.explore.allocate.pieces import Pieces
+from treeopt.explore.table import differs
 
 _WIDEST_GAP = 10.0 ** (2 - WRITTEN_DIGITS)  # as a share of the feature's range
 
@@ -25,7 +26,7 @@ def merged(pieces: Pieces, steps: np.ndarray) -> Pieces:
 def is_within(pieces: Pieces, x: np.ndarray) -> bool:
     """Whether each row's input lies in one of its pieces."""
     own, count = x[pieces.row], pieces.far.shape[1]
-    is_inside = (own == pieces.x) | (np.isnan(own) & np.isnan(pieces.x))
+    is_inside = ~differs(own, pieces.x)
     low, high = np.sort([pieces.near, pieces.far], axis=0)
     is_inside[:, :count] |= (low <= own[:, :count]) & (own[:, :count] <= high)
     return bool(np.logical_or.reduceat(is_inside.all(axis=1), pieces.starts).all())

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.core.run import Run, Status
+from treeopt.core.run import Status
 from treeopt.errors import InfeasibleError, InputError
 from treeopt.explore.allocate.listing import Lister
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.table import CellTable
-from treeopt.explore.many.contexts import Contexts
-from treeopt.explore.many.optimize import cut_chunks, solve_rows
-from treeopt.explore.many.parallel import Broadcast, Method, solve_chunks
-from treeopt.explore.many.worker import Worker
+from treeopt.explore.chunks.contexts import Contexts
+from treeopt.explore.chunks.pool import Broadcast, Method, Pool
+from treeopt.explore.chunks.worker import Worker
 from treeopt.explore.series import Batches, Series
 from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 from treeopt.model.labels import listing
@@ -36,17 +35,8 @@ class Offers:
 
     known: Pieces
 
-    def __init__(
-        self,
-        series: Series,
-        rows: RowProblem,
-        contexts: Contexts,
-        index: Any,
-        jobs: tuple[int, Run],
-    ) -> None:
-        """`index` labels the rows. `jobs` has the number of workers, and the run for each."""
-        self._series, self._rows, self._contexts, self._index = series, rows, contexts, index
-        self._n_jobs, self._run = jobs
+    def __init__(self, series: Series, rows: RowProblem, contexts: Contexts, pool: Pool) -> None:
+        self._series, self._rows, self._contexts, self._pool = series, rows, contexts, pool
         self._every = np.arange(contexts.n_rows, dtype=np.int32)
         self._has_answers = False
         self.is_table = self._fill_table()
@@ -59,8 +49,8 @@ class Offers:
         if series.is_stopped:
             raise Stopped
         table = AnswerTable.blank(count, len(rows.decided))
-        worker = Worker(series.prepare(rows.priced(weights)), rows.held, self._run, math.inf)
-        solve_rows(series, self._contexts, worker, table, self._n_jobs)
+        worker = Worker(series.prepare(rows.priced(weights)), rows.held, self._pool.run, math.inf)
+        self._pool.fill(table, worker)
         self._refuse_rows(table.status == CODES[Status.INFEASIBLE])
         for code in np.unique(table.status).tolist():
             series.note(Status.TIME_LIMIT if code == PENDING else STATUSES[code])
@@ -92,7 +82,7 @@ class Offers:
         """The known pieces with those that lose at most `reach`, and the reach that was covered."""
         rows, series = self._rows, self._series
         sizes = np.abs(self.known.value).mean(axis=0)
-        lister = Lister(rows, series.solver, self._run, weights, sizes)
+        lister = Lister(rows, series.solver, self._pool.run, weights, sizes)
         method = partial(Lister.pieces, reach=reach, most_solves=most_solves)
         known = self.known.with_formulas(len(rows.formulas))
         parts, example = [known.at(slice(0))], self._examples()
@@ -138,12 +128,11 @@ class Offers:
         self, worker: Any, method: Method, rows: np.ndarray, size: int
     ) -> Generator[Any, None, None]:
         series, done, count = self._series, 0, len(rows)
-        chunks = cut_chunks(series, self._contexts, rows, size, self._n_jobs)
-        with closing(solve_chunks(Broadcast(worker), method, chunks, self._n_jobs)) as arrivals:
+        with closing(self._pool.map(Broadcast(worker), method, rows, size)) as arrivals:
             for row, answer in arrivals:
                 yield answer
                 done += len(row)
-                series.show(done / count, f"{done:,} of {count:,} contexts")
+                series.show(done / count, f"{done:,} of {count:,} rows")
         if done < count:
             raise Stopped
 
@@ -154,7 +143,9 @@ class Offers:
                 f"allocate needs finite bounds on {name!r} in each row. Pass `data`, or "
                 f"bounds={{{name!r}: (low, high)}}."
             )
-        for label in self._index[pieces.row[~np.isfinite(pieces.value).all(axis=1)][:1]].tolist():
+        for label in self._contexts.index[
+            pieces.row[~np.isfinite(pieces.value).all(axis=1)][:1]
+        ].tolist():
             raise InputError(
                 f"In the row {label!r} of `contexts`, the objective or a total is not finite for "
                 "some inputs. Rule those out with `bounds`."
@@ -164,7 +155,7 @@ class Offers:
     def _refuse_rows(self, is_infeasible: np.ndarray) -> None:
         if not is_infeasible.any():
             return
-        rows, labels = self._rows, self._index[is_infeasible].tolist()
+        rows, labels = self._rows, self._contexts.index[is_infeasible].tolist()
         criteria = rows.formulas[: len(rows.criteria)]
         numbers = [part for own in criteria for part in own.flat_parts() if isinstance(part, int)]
         is_missing = np.isnan(self._contexts.encoded(self._every[is_infeasible]))

@@ -4,22 +4,20 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
-import pandas as pd
 
-from treeopt.core.arguments import as_names
 from treeopt.core.run import Status
-from treeopt.errors import NoSolutionError, SolverError
+from treeopt.errors import InputError, NoSolutionError, SolverError
 from treeopt.explore.allocate.offers import Offers, Stopped
 from treeopt.explore.allocate.plan import Plan, totals_frame
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.search import PlanSearch
 from treeopt.explore.allocate.totals import row_objective, sides_of, split_constraints
-from treeopt.explore.frames import answer_frame, input_labels
-from treeopt.explore.many.contexts import Contexts
-from treeopt.explore.many.optimize import share_cores
+from treeopt.explore.chunks.contexts import Contexts
+from treeopt.explore.chunks.pool import Pool
 from treeopt.explore.series import Series
 from treeopt.explore.table import CODES, AnswerTable
 from treeopt.expressions.functions import as_constraints, as_expression
@@ -76,37 +74,32 @@ def allocate(
     """
     series, search = _PlanSeries(options), None
     with series.working(), suppress(Stopped):
-        given, arguments = Table(contexts, "contexts"), series.arguments
-        keys = given.names if columns is None else as_names(columns)
+        arguments = series.arguments
         expression = as_expression(objective, arguments.pop("output", None))
-        expression = row_objective(expression, given.n_rows)
+        expression = row_objective(expression, Table(contexts, "contexts").n_rows)
         own, budgets = split_constraints(as_constraints(arguments.pop("constraints", ())))
         uses, sides = [budget.use for budget in budgets], sides_of(budgets)
-        statement = read_statement(
-            expression, sense, **arguments, constraints=own, also=uses, held=(given, keys)
-        )
-        read = Contexts(given, keys, statement.space)
-        task = statement._replace(limits=read.opened(statement.limits)).task()
-        read.check(task.layout, statement.limits)
-        rows = RowProblem(task, expression, sides, read.held)
+        read = partial(read_statement, expression, sense, **arguments, constraints=own, also=uses)
+        given = Contexts(contexts, columns, prefix, read)
+        if not len(given.decided):
+            raise InputError(
+                "`contexts` fixes every feature, so there is nothing to allocate. Leave out the "
+                "columns that are to be chosen."
+            )
+        rows = RowProblem(given.task, expression, sides, given.held)
         series.prepare(rows.task)  # Constraints that leave no row an input are an error.
-        names = (statement.space.names[index] for index in rows.decided)
-        input_labels(names, AnswerTable.blank(0, 0).columns(), prefix)
-        index = contexts.index if isinstance(contexts, pd.DataFrame) else pd.RangeIndex(read.n_rows)
-        search = series.search = PlanSearch(series, series.goal, rows, read, sides)
-        jobs = share_cores(series.run, n_jobs, options.get("threads"))
-        search.run(Offers(series, rows, read, index, jobs))
+        pool = Pool(series, given, n_jobs, options.get("threads"))
+        search = series.search = PlanSearch(series, series.goal, rows, given, sides)
+        search.run(Offers(series, rows, given, pool))
     if search is None or (checked := search.incumbent.plan) is None:
         series.finish(None)
         raise _no_plan(series.status)
-    status, sign = search.status or series.status, task.objective.sign
-    room = 0.0 if status == Status.OPTIMAL else sign * (search.bound - search.incumbent.gain)
-    codes, value = np.full(read.n_rows, CODES[status]), math.fsum(checked.value)
-    about = AnswerTable(codes, checked.value, checked.value + room, checked.tidy).columns()
-    features, kinds = statement.space.features, task.layout.kinds
-    frame = answer_frame(about, features, kinds, checked.tidy, prefix, rows.decided).set_axis(index)
-    totals = totals_frame(budgets, sides, checked.criteria, sign * search.weights)
-    return series.finish(Plan(value, value + room, status, task.objective.sense, totals, frame))
+    status, goal = search.status or series.status, given.task.objective
+    gap = 0.0 if status == Status.OPTIMAL else goal.sign * (search.bound - search.incumbent.gain)
+    codes, value = np.full(given.n_rows, CODES[status]), math.fsum(checked.value)
+    frame = given.frame(AnswerTable(codes, checked.value, checked.value + gap, checked.tidy))
+    totals = totals_frame(budgets, sides, checked.criteria, goal.sign * search.weights)
+    return series.finish(Plan(value, value + gap, status, goal.sense, totals, frame))
 
 
 class _PlanSeries(Series):

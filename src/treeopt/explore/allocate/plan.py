@@ -55,7 +55,8 @@ class Plan:
             reason = self.status.replace("_", " ")
             state = f"{reason}: bound {self.bound:.6g}, gap {100 * self.gap:.2g}%"
         rows = "1 row" if len(self._frame) == 1 else f"{len(self._frame):,} rows"
-        title = f"{self.sense.capitalize()}imum {self.value:.6g} over {rows}"
+        name = f"{self.sense.capitalize()}imum" if self.status == Status.OPTIMAL else "Best found"
+        title = f"{name} {self.value:.6g} over {rows}"
         totals = self.totals.to_string(float_format="{:.6g}".format) if len(self.totals) else ""
         return f"{title} ({state})\n{totals}".rstrip()
 

@@ -31,7 +31,7 @@ from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.prices import Pricer
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.totals import Side, out_of_reach
-from treeopt.explore.many.contexts import Contexts
+from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.series import Series
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
@@ -150,15 +150,15 @@ class PlanSearch:
             self.bound = min(self.bound, self._priced_bound)
         self._pick_from(menu)
         most_solves = _FIRST_SIZE
-        while not self.status and self._series.status == Status.OPTIMAL and reach < self._room:
-            pieces, reach = offers.near_best(self.weights, self._room, most_solves)
+        while not self.status and self._series.status == Status.OPTIMAL and reach < self._gap:
+            pieces, reach = offers.near_best(self.weights, self._gap, most_solves)
             self._pick_from(Menu(rows, pieces, self.weights, self._best, reach))
             most_solves *= _GROWTH
         if self.bound == -math.inf:
             raise out_of_reach(self._sides, None)
 
     @property
-    def _room(self) -> float:
+    def _gap(self) -> float:
         """The most that a better plan's pieces can lose."""
         return self._priced_bound - self.incumbent.gain
 
@@ -169,15 +169,15 @@ class PlanSearch:
         """
         size = _FIRST_SIZE
         while not self.status and not self._series.is_stopped:
-            loss = min(menu.loss_at(size), self._room)
+            loss = min(menu.loss_at(size), self._gap)
             pieces, is_whole = menu.core(loss, size)
-            is_last = is_whole and loss >= self._room
+            is_last = is_whole and loss >= self._gap
             is_proof = is_last and menu.reach >= loss
             self._series.show(1.0, f"picking from {len(pieces.row):,} boxes")
             picked, is_exact = self._solve(pieces, None if is_proof else _TRIAL_NODES)
             if is_whole:
                 covered = min(loss, menu.reach)
-                outside = self._priced_bound - covered if covered < self._room else -math.inf
+                outside = self._priced_bound - covered if covered < self._gap else -math.inf
                 self.bound = min(self.bound, max(picked.bound, outside, self.incumbent.gain))
             if not is_exact and picked.pieces is not None and (is_proof or not is_last):
                 menu.refine(picked.pieces.at(picked.pieces.error.any(axis=1)), self._contexts)

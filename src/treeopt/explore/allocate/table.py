@@ -12,7 +12,7 @@ from treeopt.core.jit import kernel, lean_kernel, subkernel
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.rows import ByTrees, RowProblem
-from treeopt.explore.many.worker import Chunk
+from treeopt.explore.chunks.pool import Chunk
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import nearest_run
 from treeopt.problem.structure import Forest, Splits

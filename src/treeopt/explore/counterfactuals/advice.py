@@ -1,6 +1,5 @@
 """The public functions, and their frames."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
@@ -8,17 +7,16 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from treeopt.core.arguments import as_count, as_limit
+from treeopt.core.arguments import as_count
 from treeopt.core.progress import Progress
 from treeopt.core.run import Status
 from treeopt.errors import InputError
+from treeopt.explore.chunks.pool import Pool
 from treeopt.explore.counterfactuals.question import Question, Wishes
-from treeopt.explore.counterfactuals.sloped import changed
 from treeopt.explore.counterfactuals.worker import Worker
 from treeopt.explore.frames import answer_frame, input_labels
-from treeopt.explore.many.optimize import share_cores, solve_rows
 from treeopt.explore.series import Series
-from treeopt.explore.table import CODES, AnswerTable
+from treeopt.explore.table import CODES, AnswerTable, differs
 from treeopt.model.table import Table
 from treeopt.solve.options import Options
 
@@ -89,28 +87,26 @@ def counterfactuals(
     >>> counterfactuals(tree, [[12], [30]], "yes", step=1)["distance"].tolist()
     [4.0, 0.0]
     """
-    series, k = Series(options), as_count(k, "k")
-    each = math.inf if time_limit_each is None else as_limit(time_limit_each, "time_limit_each")
-    n_jobs, run = share_cores(series.run, n_jobs, options.get("threads"))
-    run = run if n_jobs == 1 else replace(run, progress=Progress(False))
+    series, k = Series(options, time_limit_each), as_count(k, "k")
     wishes, table = Wishes(norm, weights, immutable, increase, decrease), None
     with series.working():
         given = Table(rows, "rows")
         question = Question(model, given, target, wishes, series.arguments)
         # A name that clashes with a column is refused now, and not after all the solving.
         input_labels(question.space.names, _ABOUT, prefix)
-        worker = Worker(question, series.solver, k, run, each)
+        pool = Pool(series, question, n_jobs, options.get("threads"))
+        run = pool.run if pool.n_jobs == 1 else replace(pool.run, progress=Progress(False))
+        worker = Worker(question, series.solver, k, run, series.each)
         table = AnswerTable.blank((given.n_rows, k), len(question.space.names))
         places = np.flatnonzero(question.has_target()[question.order])
         table.status[places] = CODES[Status.INFEASIBLE]  # There is no further answer.
         table.put((places, 0), (CODES[Status.OPTIMAL], 0, 0, question.encoded(places)[:, :-1]))
-        solve_rows(series, question, worker, table, n_jobs, in_batches=each > 0)
+        pool.fill(table, worker, in_batches=series.each > 0)
     if table is None:
         return series.finish(None)
-    is_interrupted = series.status == Status.INTERRUPTED
-    table.close(Status.INTERRUPTED if is_interrupted else Status.TIME_LIMIT, -1.0)
-    table = AnswerTable(*(field[question.order.argsort()] for field in table))
-    return series.finish(_frame(question, given, _index(rows, given), table, prefix))
+    table.close(series.stop_reason, -1.0)
+    table, index = table.at(question.order.argsort()), _index(rows, given)
+    return series.finish(_frame(question, given, index, table, prefix))
 
 
 def what_changes(rows: Any, advice: pd.DataFrame, *, prefix: str = "") -> pd.DataFrame:
@@ -145,15 +141,13 @@ def what_changes(rows: Any, advice: pd.DataFrame, *, prefix: str = "") -> pd.Dat
     names = [str(label).removeprefix(prefix) for label in labels] if prefix else labels
     if prefix and all(name.isdecimal() for name in names):
         names = list(map(int, names))
-    positions, owners = (
-        table.locate(names, partial=True),
-        _owners(_index(rows, table), advice.index),
-    )
+    positions = table.locate(names, partial=True)
+    owners = _owners(_index(rows, table), advice.index)
     has_answer, changes = advice["distance"].notna().to_numpy(), []
     for column in np.flatnonzero(positions >= 0).tolist():
         before = pd.Series(np.asarray(table.column(positions[column]), object)[owners])
         after = pd.Series(np.asarray(advice.iloc[:, 3 + column], object))
-        for row in np.flatnonzero(has_answer & _differ(before, after)).tolist():
+        for row in np.flatnonzero(has_answer & _visibly_differs(before, after)).tolist():
             changes.append((row, names[column], before[row], after[row]))
     listed = pd.DataFrame(
         sorted(changes, key=lambda change: change[0]), columns=_LISTED, dtype=object
@@ -182,7 +176,7 @@ def _owners(rows: pd.Index, answers: pd.Index) -> np.ndarray:
     return owners
 
 
-def _differ(before: pd.Series, after: pd.Series) -> np.ndarray:
+def _visibly_differs(before: pd.Series, after: pd.Series) -> np.ndarray:
     """Which values differ, other than by being stored as float32."""
     is_missing, becomes_missing = before.isna().to_numpy(), after.isna().to_numpy()
     is_same = before.mask(is_missing, 0).to_numpy() == after.mask(becomes_missing, 0).to_numpy()
@@ -200,7 +194,7 @@ def _frame(
         table.status[:, 1:] != CODES[Status.INFEASIBLE]
     )
     row, rank = is_listed.nonzero()
-    table, features = AnswerTable(*(field[row, rank] for field in table)), question.space.features
+    table, features = table.at((row, rank)), question.space.features
     x, has_answer, kinds = table.x, ~np.isnan(table.value), question.domain.kinds
     for column, feature in enumerate(features):
         if feature.hole:  # The model takes a number in place of a missing value.
@@ -215,10 +209,9 @@ def _frame(
         about, features, kinds._replace(integer=integer, boolean=boolean), x, prefix
     )
     for column, feature in enumerate(features):
-        if (
-            feature.dropped
-            and not changed(question.values[row, column], x[:, column])[has_answer].any()
-        ):
+        if not feature.dropped:
+            continue
+        if not differs(question.values[row, column], x[:, column])[has_answer].any():
             own = pd.Series(given.column(question.positions[column])).iloc[row]
             frame.isetitem(len(about) + column, own.reset_index(drop=True).where(has_answer))
     frame.index = index[row]

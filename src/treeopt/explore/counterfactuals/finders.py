@@ -63,11 +63,8 @@ class Finders:
         return _LaidOut(task, Moves(self._question, task))
 
     def _finder(self, own: int, laid_out: _LaidOut | None) -> Nearest | Sloped:
-        question, shared, rivals = (
-            self._question,
-            self._question.opened.constraints,
-            self._rivals(own),
-        )
+        question, rivals = self._question, self._rivals(own)
+        shared = question.opened.constraints
         if laid_out is None:
             choices = [shared] if own == ANY_CLASS else [[*shared, rival] for rival in rivals]
             return Sloped(question, choices, self._solver)

@@ -28,7 +28,7 @@ class Origins(NamedTuple):
         return Origins(self.values[rows], self.is_frozen[rows])
 
 
-class _Tariff(NamedTuple):
+class _CostTerms(NamedTuple):
     """All that a cost depends on, apart from the row."""
 
     start: np.ndarray  # (features + 1,) each feature's first cell
@@ -66,17 +66,13 @@ class Moves:
         start, term = self._cells.start[: self._count + 1], question.term
         slope = term.slope * (question.norm > 0)
         ends = start, low, high, is_offered & self._allowed
-        is_number, self._label_moves = (
-            ~self._cells.categorical[: self._count],
-            question.label_moves(),
-        )
+        is_number = ~self._cells.categorical[: self._count]
+        self._label_moves = question.label_moves()
         direction = question.direction * is_number
-        self._tariff = _Tariff(*ends, direction, slope, term.step, question.norm == 2)
+        self._terms = _CostTerms(*ends, direction, slope, term.step, question.norm == 2)
         ranges = np.diff(question.space.extent, axis=0)[0]
         slope = is_number * self._is_given / np.where((ranges > 0) & (ranges < np.inf), ranges, 1)
-        self._plain = self._tariff._replace(
-            slope=slope, step=1.0 * self._is_given, is_squared=False
-        )
+        self._plain = self._terms._replace(slope=slope, step=1.0 * self._is_given, is_squared=False)
 
     def costs(self, origins: Origins, *, is_plain: bool = False) -> np.ndarray:
         """Shape (rows, cells); infinite for what a row cannot reach. Under L2 they are squares.
@@ -84,8 +80,8 @@ class Moves:
         With `is_plain` they are those of L1 without weights, which break ties.
         """
         cost = np.zeros((len(origins.values), len(self._allowed)))
-        tariff = self._plain if is_plain else self._tariff
-        _write_costs(tariff, origins, self.own_cells(origins.values), cost)
+        terms = self._plain if is_plain else self._terms
+        _write_costs(terms, origins, self.own_cells(origins.values), cost)
         for feature, is_allowed in self._label_moves.items():
             own = slice(*self._cells.start[feature : feature + 2])
             before, after = origins.values[:, feature, None], self._cells.low[own]
@@ -102,7 +98,7 @@ class Moves:
     def inputs(self, values: np.ndarray, cell: np.ndarray) -> np.ndarray:
         """The inputs in the given cells that are nearest to some rows, with any pinned features."""
         x, chosen = self._cells.low[cell], cell[:, : self._count]
-        moved = np.clip(values, self._tariff.low[chosen], self._tariff.high[chosen])
+        moved = np.clip(values, self._terms.low[chosen], self._terms.high[chosen])
         moved = np.where(np.isnan(values) | ~self._is_given, self._usual[chosen], moved)
         x[:, : self._count] = np.where(chosen == self.own_cells(values), values, moved)
         return x
@@ -131,21 +127,19 @@ def _ends(cells: Cells, count: int) -> Values:
 
 
 @lean_kernel
-def _write_costs(tariff: _Tariff, origins: Origins, own: np.ndarray, cost: np.ndarray) -> None:
+def _write_costs(terms: _CostTerms, origins: Origins, own: np.ndarray, cost: np.ndarray) -> None:
     for row in range(len(cost)):
-        for feature in range(len(tariff.direction)):
+        for feature in range(len(terms.direction)):
             x, is_free = origins.values[row, feature], not origins.is_frozen[row, feature]
-            slope, step = tariff.slope[feature], tariff.step[feature]
-            direction = tariff.direction[feature]
-            for cell in range(
-                np.uint32(tariff.start[feature]), np.uint32(tariff.start[feature + 1])
-            ):
-                low, high = tariff.low[cell], tariff.high[cell]
+            slope, step = terms.slope[feature], terms.step[feature]
+            direction = terms.direction[feature]
+            for cell in range(np.uint32(terms.start[feature]), np.uint32(terms.start[feature + 1])):
+                low, high = terms.low[cell], terms.high[cell]
                 change = (low if not low <= x else high if high < x else x) - x  # NaN if missing
                 is_same = (change == 0) | (np.isnan(x) & np.isnan(low))
                 is_open = is_free & ((direction == 0) | (direction * change > 0))
                 price = slope * abs(change) if (slope > 0) & ~np.isnan(change) else step
-                price = 0.0 if is_same else price * price if tariff.is_squared else price
-                cost[row, cell] = price if tariff.is_offered[cell] & (is_open | is_same) else np.inf
+                price = 0.0 if is_same else price * price if terms.is_squared else price
+                cost[row, cell] = price if terms.is_offered[cell] & (is_open | is_same) else np.inf
             if own[row, feature] >= 0:
                 cost[row, own[row, feature]] = 0.0

@@ -14,8 +14,7 @@ import numpy as np
 
 from treeopt.core.run import Status
 from treeopt.explore.counterfactuals.moves import Origins
-from treeopt.explore.counterfactuals.sloped import changed
-from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
+from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable, differs
 
 _LEAST_BATCH = 32  # parts that are solved at a time, however few the rows
 
@@ -39,7 +38,7 @@ def ranked(
 ) -> AnswerTable:
     """Up to `k` answers for each row, along a second axis. Those that it lacks are infeasible."""
     if k == 1:
-        return AnswerTable(*(field[:, None] for field in solve(origins)))
+        return solve(origins).at(np.s_[:, None])
     table = AnswerTable.blank((len(origins.values), k), len(is_given))
     rankings = [_Ranking(AnswerTable(*fields)) for fields in zip(*table, strict=True)]
     asked: list[tuple[int, _Features]] = []
@@ -50,7 +49,7 @@ def ranked(
         for is_frozen, (_, frozen) in zip(parts.is_frozen, batch, strict=True):
             is_frozen[list(frozen)] = True
         found = solve(parts)
-        is_changed = changed(parts.values, found.x) & is_given
+        is_changed = differs(parts.values, found.x) & is_given
         for (row, frozen), flags, *fields in zip(batch, is_changed, *found, strict=True):
             rankings[row].add(frozen, frozenset(np.flatnonzero(flags).tolist()), *fields)
         if (found.status == CODES[Status.INTERRUPTED]).any():

@@ -22,7 +22,7 @@ from treeopt.compiler.values import by_index
 from treeopt.core.run import Run, Status
 from treeopt.explore.counterfactuals.moves import Origins
 from treeopt.explore.counterfactuals.question import Question
-from treeopt.explore.table import CODES, AnswerTable
+from treeopt.explore.table import CODES, AnswerTable, differs
 from treeopt.expressions.constraints import Constraint
 from treeopt.expressions.functions import changes, distance, feature
 from treeopt.problem.solver import Solver
@@ -98,12 +98,13 @@ class Sloped:
             part = heapq.heappop(parts)
             answer = self._answer(values, part, run, norm)
             x = values if answer.point is None else answer.point.x[: len(values)]
-            moved = changed(values, x).nonzero()[0].tolist()
+            moved = differs(values, x).nonzero()[0].tolist()
             if answer.status not in (Status.OPTIMAL, Status.INFEASIBLE):
                 status = answer.status
-            if index := [index for index in moved if index in part.opened][:1]:
-                part = part._replace(bound=answer.bound, opened=part.opened.difference(index))
-                for stays in (part.staying, part.staying.union(index)):
+            if outside := part.opened.intersection(moved):
+                first = {min(outside)}
+                part = part._replace(bound=answer.bound, opened=part.opened - first)
+                for stays in (part.staying, part.staying | first):
                     heapq.heappush(parts, part._replace(order=next(order), staying=stays))
             elif answer.status != Status.INFEASIBLE:
                 bound = min(bound, max(answer.bound, part.bound))
@@ -117,7 +118,7 @@ class Sloped:
         """Of the inputs between the row and its answer, the nearest by L1 without weights."""
         question, x, limits = self._question, found.x, list(found.constraints)
         values = np.where(np.isnan(x), x, values)  # Nothing lies between a value and missing.
-        is_moved = changed(values, x) & question.is_given
+        is_moved = differs(values, x) & question.is_given
         if not is_moved.any():
             return x
         derived, slope = Resolver(question.space).derived, question.term.slope * (question.norm > 0)
@@ -142,7 +143,7 @@ class Sloped:
         index, low, high = (part[is_own] for part in domain[:3])
         place = np.where(np.isnan(values), np.inf, values)[index]
         is_inside = np.bincount(index[(low <= place) & (place <= high)], minlength=count) > 0
-        return is_inside & ~changed(values, domain.kinds.nearest(slice(count), values))
+        return is_inside & ~differs(values, domain.kinds.nearest(slice(count), values))
 
     def _answer(self, values: np.ndarray, part: _Part, run: Run, norm: float | None) -> Answer:
         question, names = self._question, self._question.space.names
@@ -195,8 +196,3 @@ class Sloped:
             allow_missing=tuple(mixed(*missing)),
             step=mixed(own.step, dict.fromkeys(numbers, 0.0)),
         )
-
-
-def changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Which encoded values differ."""
-    return (before != after) & ~(np.isnan(before) & np.isnan(after))

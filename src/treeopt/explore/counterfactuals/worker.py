@@ -10,11 +10,11 @@ import numpy as np
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
+from treeopt.explore.chunks.pool import Chunk
 from treeopt.explore.counterfactuals.finders import Finders
 from treeopt.explore.counterfactuals.moves import Origins
 from treeopt.explore.counterfactuals.question import Question
 from treeopt.explore.counterfactuals.ranking import ranked
-from treeopt.explore.many.worker import Chunk
 from treeopt.explore.series import Batches
 from treeopt.explore.table import CODES, AnswerTable
 from treeopt.problem.solver import Solver

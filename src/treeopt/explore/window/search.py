@@ -75,7 +75,7 @@ def window(constraints: Any, *, around: Any = None, **options: Any) -> Window:
 class _WidthSearch:
     def __init__(self, series: Series, statement: Statement, around: Any) -> None:
         space, limits, run = statement.space, statement.limits, series.run
-        self._around = {} if around is None else row_values(space, around)
+        self._around = {} if around is None else row_values(space, around, "around")
         # A value that the user's own row lacks may stay missing.
         gaps = [space.names[index] for index, x in self._around.items() if math.isnan(x)]
         limits = limits._replace(allow_missing=(*limits.allow_missing, *gaps))

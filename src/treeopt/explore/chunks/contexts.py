@@ -1,43 +1,83 @@
 """Reading the contexts, and the limits under which one problem covers them all."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from treeopt.compiler.domain import Limits
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import by_index
+from treeopt.core.arguments import as_names
 from treeopt.errors import InputError
+from treeopt.explore.frames import answer_frame, input_labels
+from treeopt.explore.table import COLUMNS, AnswerTable
 from treeopt.model.labels import listing
 from treeopt.model.table import Table
 from treeopt.problem.cells import locate
+from treeopt.solve.task import Statement
 
 _BLOCK = 1 << 16  # entries checked at a time
 
 
 class Contexts:
-    """The user's table, as encoded values of the features that it holds: `held`."""
+    """The user's table, as encoded values, and the task that its rows share.
 
-    def __init__(self, table: Table, keys: Sequence[Hashable] | None, space: Space) -> None:
-        """`keys` name the table's columns; without them, it must hold all the features."""
-        keys = _column_keys(table, keys, space)
+    Attributes
+    ----------
+    held, decided : ndarray
+        The features that the table holds, and the others.
+    index : pandas.Index
+        The rows' labels.
+    task : Task
+        It admits every row as it is, unless the user's own limits rule the row out.
+    """
+
+    def __init__(
+        self,
+        contexts: Any,
+        columns: Sequence[Hashable] | None,
+        prefix: str,
+        read: Callable[..., Statement],
+    ) -> None:
+        """`read` is `read_statement`, with all its arguments but `held`."""
+        table = Table(contexts, "contexts")
+        names = table.names if columns is None else as_names(columns)
+        statement = read(held=(table, names))
+        space = statement.space
+        keys = _column_keys(table, names, space)
         found = {position: space.find(key) for position, key in enumerate(keys)}
         used = {position: index for position, index in found.items() if index is not None}
         _check_columns(keys, used, space)
         self.held = np.array(list(used.values()), np.intp)
-        self.n_rows, self._space = table.n_rows, space
+        self.decided = np.setdiff1d(np.arange(len(space.names)), self.held)
+        self.n_rows, self._space, self._prefix = table.n_rows, space, prefix
+        self.index = (
+            contexts.index if isinstance(contexts, pd.DataFrame) else pd.RangeIndex(table.n_rows)
+        )
         self._columns = space.read_values(table, self.held, np.array(list(used)))
+        self.task = statement._replace(limits=self._opened(statement.limits)).task()
+        self._check(self.task.layout, statement.limits)
+        # A name that clashes with a column is refused now, and not after all the solving.
+        input_labels((space.names[index] for index in self.decided), COLUMNS, prefix)
 
     def encoded(self, rows: Any) -> np.ndarray:
         """Some rows, encoded as `fixed` would be: shape (rows, held features)."""
         return self._space.encode_numbers(self.held, self._columns.dense(rows=rows))
 
-    def opened(self, limits: Limits) -> Limits:
-        """Limits that admit every context exactly as it is, unless the user's own rule it out."""
+    def frame(self, answers: AnswerTable) -> pd.DataFrame:
+        """The answers, which hold the decided features, under the rows' labels."""
+        features, kinds = self._space.features, self.task.layout.kinds
+        about, x = answers.columns(), answers.x
+        return answer_frame(about, features, kinds, x, self._prefix, self.decided).set_axis(
+            self.index
+        )
+
+    def _opened(self, limits: Limits) -> Limits:
         space, missing = self._space, []
         for index in set(self.held.tolist()) & by_index(space, limits.fixed, "fixed").keys():
             raise InputError(
@@ -61,7 +101,7 @@ class Contexts:
             allow_missing=(*limits.allow_missing, *missing),
         )
 
-    def check(self, layout: Layout, limits: Limits) -> None:
+    def _check(self, layout: Layout, limits: Limits) -> None:
         """Refuse a value that no bound of the user's rules out, but that a feature cannot take."""
         kinds, held = layout.kinds, self.held
         is_open = ~np.isin(held, list(by_index(self._space, limits.bounds, "bounds")))

@@ -1,15 +1,15 @@
 """Solving chunks of the contexts, in this process or in another one."""
 
 import math
-import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
+from treeopt.explore.chunks.pool import Chunk
 from treeopt.explore.series import Batches
 from treeopt.explore.table import CODES, PENDING, AnswerTable, as_row
 from treeopt.problem.cells import has_slope, locate
@@ -17,18 +17,6 @@ from treeopt.solve.prepared import Held, PreparedTask
 
 _MOST_ROWS = 1024  # in a chunk that is solved in batches
 _REMEMBERED = 1 << 18  # numbers kept so that contexts in the same cells share a solve
-
-
-class Chunk(NamedTuple):
-    """Some rows of the contexts."""
-
-    rows: np.ndarray  # (rows,) their positions
-    values: np.ndarray  # (rows, held features) encoded
-    deadline: float  # by `time.time`, which other machines can read
-
-    @property
-    def remaining(self) -> float:
-        return max(self.deadline - time.time(), 0.0)
 
 
 class Worker:
@@ -43,8 +31,8 @@ class Worker:
         self._decided = np.setdiff1d(np.arange(len(prepared.task.layout.space.names)), held)
         self._is_sloped = has_slope(problem)[held]
         self._remembered: dict[bytes, tuple[Any, ...]] = {}
-        self.batches = Batches(len(problem.allowed))
-        self.batch_size = min(_MOST_ROWS, self.batches.largest)
+        self._batches = Batches(len(problem.allowed))
+        self.batch_size = min(_MOST_ROWS, self._batches.largest)
 
     def solve_in_batches(self, chunk: Chunk) -> AnswerTable:
         """Solve the rows that the solver finds easy, and leave the others pending."""
@@ -52,7 +40,7 @@ class Worker:
         _, examples, example_of = np.unique(keys, return_index=True, return_inverse=True)
         table = AnswerTable.blank(len(examples), len(self._decided))
         run = replace(self._run, clock=Clock(chunk.remaining))
-        for batch in self.batches.of(len(examples)):
+        for batch in self._batches.of(len(examples)):
             if run.clock.expired:
                 break
             held = Held(self._held, chunk.values[examples[batch]])
@@ -61,7 +49,7 @@ class Worker:
             table.put(
                 batch, (np.where(is_done, status, PENDING), value, value, x[:, self._decided])
             )
-        return AnswerTable(*(field[example_of] for field in table))
+        return table.at(example_of)
 
     def solve_singly(self, chunk: Chunk) -> AnswerTable:
         table = AnswerTable.blank(len(chunk.rows), len(self._decided))

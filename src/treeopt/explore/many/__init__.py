@@ -1,1 +1,0 @@
-"""`optimize_many`: one decision for each row of a table."""
