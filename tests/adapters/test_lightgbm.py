@@ -153,13 +153,13 @@ def test_linear_leaves_are_refused():
 def test_unknown_format_is_refused(old, new, monkeypatch):
     booster = regressor(*sample()).booster_
     text = booster.model_to_string().replace(old, new)
-    monkeypatch.setattr("treeopt.adapters.lightgbm._dump", lambda booster: text)
+    monkeypatch.setattr("treeopt.adapters.lightgbm.text._dump", lambda booster: text)
     with pytest.raises(treeopt.UnsupportedModelError, match="does not know"):
         treeopt.optimize(booster)
 
 
 def test_text_longer_than_the_first_buffer(monkeypatch):
-    monkeypatch.setattr("treeopt.adapters.lightgbm._TEXT_BYTES", 100)
+    monkeypatch.setattr("treeopt.adapters.lightgbm.text._TEXT_BYTES", 100)
     X, y = sample()
     check(Case(regressor(X, y), X), solvers=["search"])
 

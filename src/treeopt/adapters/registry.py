@@ -11,9 +11,9 @@ from treeopt.errors import UnsupportedModelError
 _READERS = {
     "xgboost.reader.read_booster": "xgboost.Booster",
     "xgboost.reader.read_wrapper": "xgboost.XGBModel xgboost.XGBClassifier xgboost.XGBRanker",
-    "lightgbm.read_booster": "lightgbm.Booster",
-    "lightgbm.read_wrapper": "lightgbm.LGBMModel lightgbm.LGBMClassifier lightgbm.LGBMRanker "
-    "lightgbm.LGBMRegressor",
+    "lightgbm.reader.read_booster": "lightgbm.Booster",
+    "lightgbm.reader.read_wrapper": "lightgbm.LGBMModel lightgbm.LGBMClassifier "
+    "lightgbm.LGBMRanker lightgbm.LGBMRegressor",
     "catboost.reader.read_model": "catboost.CatBoost catboost.CatBoostRegressor "
     "catboost.CatBoostClassifier catboost.CatBoostRanker",
     "sklearn.forests.read_tree": "sklearn.DecisionTreeRegressor sklearn.DecisionTreeClassifier",

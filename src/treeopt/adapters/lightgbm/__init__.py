@@ -1,0 +1,1 @@
+"""Reading LightGBM's models."""
