@@ -68,6 +68,14 @@ def test_a_perfect_tree_gives_way_to_one_whose_error_costs_less_than_a_split(cri
     check(criterion, X, y, np.array([0.3, 1, 1e16, light]), parameters)
 
 
+@pytest.mark.parametrize("criterion", ["misclassification", "gini", "squared_error"])
+def test_a_perfect_tree_is_proved_under_weights_that_decay_to_nothing(criterion):
+    X = np.random.default_rng(0).integers(4, size=(3000, 2)) * 1.0
+    y, weights = (X[:, 0] > 1) * (X[:, 1] > 0) * 1, 0.5 ** np.linspace(0, 60, 3000)
+    parameters = {"max_depth": 2, "min_samples_leaf": 1, "alpha": 1e-12}
+    check(criterion, X, y, weights, parameters | {"min_weight_fraction_leaf": 0.01})
+
+
 def test_rare_large_claims_are_fitted_under_weights_that_decay_to_nothing():
     rng = np.random.default_rng(0)
     X, weights = rng.integers(6, size=(5000, 2)) * 1.0, 0.5 ** np.linspace(0, 100, 5000)

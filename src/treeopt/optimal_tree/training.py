@@ -40,6 +40,9 @@ class _Judged(NamedTuple):
     misfits: np.ndarray  # whether that is more than the rounding of the row's target
     is_settled: bool  # whether no tree is better by a gain that the search's rounding could hide
 
+    def is_in_doubt(self, bound: float) -> bool:
+        return not self.is_settled and self.cost - bound > _MOST_DOUBT * self.cost
+
 
 class _Found(NamedTuple):
     status: Status
@@ -57,7 +60,7 @@ def train(whole: Part, alpha: float, solver: Solver, run: Run) -> Trained:
     if status != Status.OPTIMAL:
         bound = min(bound / trainer.baseline, objective)
         return Trained(status, best.tree, rounded.ranks, objective, bound)
-    if not best.is_settled and best.cost - bound > _MOST_DOUBT * best.cost:
+    if best.is_in_doubt(bound):
         raise InputError(
             "The weights or targets are so unequal that rounding could hide a tree that is better "
             f"by {1 - bound / best.cost:.2%}. Clip or drop the largest of them, and set negligible "
@@ -129,6 +132,13 @@ class _Trainer:
                 status, tree, cost = self._solver(problem, order, depth, start, run)
                 best = offer(tree)
                 bound = max(rounded.in_units(cost) - rounded.doubt(best.cost), 0.0)
+                if status == Status.OPTIMAL and not best.misfits.any() and best.is_in_doubt(bound):
+                    # Only fewer splits can beat a perfect tree. If it is still the best when a
+                    # split also costs all that rounding can add to a rival's loss, it is optimal.
+                    dearer = rounded.problem(self._price + rounded.doubt(best.cost))
+                    status, _, cost = self._solver(dearer, order, depth, tree, run)
+                    if cost >= best.tree.splits * dearer.split_cost:
+                        bound = best.cost
                 if status != Status.OPTIMAL or not should_narrow(best, best.cost - bound):
                     return status, best, bound, rounded
             narrowed_at, rounded = best.cost, Rounded(narrowed(part, best.losses, best.cost))
