@@ -5,7 +5,7 @@ import numpy as np
 from treeopt.search.cuts.iterate import Iterate, Snapshot, first_snapshot
 from treeopt.search.cuts.pricing import propagate
 from treeopt.search.cuts.relaxation import Relaxation
-from treeopt.search.cuts.rounding import round_point, threshold_merits
+from treeopt.search.cuts.rounding import round_point
 from treeopt.search.frontier import Branch, Budget, Expansion
 from treeopt.search.messages.branch import MessageBranch
 from treeopt.search.messages.loop import PAUSE_WORK
@@ -63,7 +63,7 @@ class CutBranch:
             work, self._iterate.work = work + self._iterate.work, 0.0
         if self._branched and children != [self]:
             after = max(self.bound if children else DEAD, relaxation.shared.incumbent.target)
-            relaxation.pseudo_costs.record(*self._branched, max(self._first_bound - after, 0.0))
+            relaxation.branching.record(*self._branched, max(self._first_bound - after, 0.0))
         return Expansion(children, work, 1, len(children) == 1)
 
     def _search(self, iterate: Iterate) -> list[Branch]:
@@ -75,7 +75,9 @@ class CutBranch:
             started = iterate.work
             if bounds:
                 iterate.separate()
-            for _ in range(_FIRST_IMPROVEMENTS if is_root and not bounds else _IMPROVEMENTS):
+            for done in range(_FIRST_IMPROVEMENTS if is_root and not bounds else _IMPROVEMENTS):
+                if done and not (bounds or is_root):
+                    iterate.recall()
                 before = iterate.bound
                 iterate.improve()
                 self.bound = min(self.bound, iterate.bound)
@@ -104,10 +106,9 @@ class CutBranch:
 
     def _split(self, iterate: Iterate) -> list[Branch]:
         relaxation, n_leaves = self.relaxation, self.relaxation.n_leaves
-        merit = threshold_merits(relaxation, iterate.point, iterate.alive)
-        if merit.max() <= 0:
+        slot, merit = relaxation.branching.choose(iterate.point, iterate.alive)
+        if merit <= 0:
             return self._hand_over(iterate)
-        slot = int(relaxation.pseudo_costs.scale(merit).argmax())
         axis = relaxation.boxes.slot_axis[slot]
         first, end = relaxation.boxes.axis_start[axis : axis + 2]
         sides = [(first, slot), (slot, end)]
@@ -118,7 +119,7 @@ class CutBranch:
             alive[n_leaves + low : n_leaves + high] = False
             fallback = self._fallback or snapshot
             children.append(
-                CutBranch(relaxation, alive, self.bound, snapshot, fallback, (slot, merit[slot]))
+                CutBranch(relaxation, alive, self.bound, snapshot, fallback, (slot, merit))
             )
         return children
 

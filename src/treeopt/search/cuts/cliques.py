@@ -15,7 +15,6 @@ from treeopt.search.cuts.rows import (
     COEFFICIENT,
     END,
     FIRST,
-    MOST_NEW_ROWS,
     VIOLATED,
     RunRows,
     empty_rows,
@@ -48,6 +47,7 @@ def find_cliques(
     contested: np.ndarray,
     reduced_cost: np.ndarray,
     random: np.random.Generator,
+    most_rows: int,
 ) -> tuple[RunRows, float]:
     """Violated cliques, each filled up with the cheap leaves that fit; and the work."""
     n_leaves = boxes.tree_start[-1]
@@ -72,7 +72,7 @@ def find_cliques(
     _grow(_Graph(neighbours, weight, trial, sets[0], sets[1], sets[2:]), seeds, cliques, totals)
     cliques = cliques[np.argsort(-totals)[: np.count_nonzero(totals > 1 + VIOLATED)]]
 
-    rows = empty_rows(MOST_NEW_ROWS, 100 * MOST_NEW_ROWS + len(items))
+    rows = empty_rows(most_rows, 100 * most_rows + len(items))
     found = _write_rows(boxes, items, slot_row, against, cliques, rows)
     return first_rows(rows, found), 100 + 0.001 * against.size + 0.005 * neighbours.size + 3 * found
 

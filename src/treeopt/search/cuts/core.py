@@ -44,7 +44,7 @@ class Core(NamedTuple):
 ALWAYS, NEVER = -1, -2  # a threshold that all of the core's slots are at or above, or that none is
 TREE, ORDER = -1, -2  # a tree picks one leaf; an axis's columns fall from one to the next
 WEIGHTY = 1e-4  # A column with less weight counts as 0.
-_LOOSE = 0.05  # An unpriced row with this much slack is left out.
+_LOOSE = 0.2  # An unpriced row with this much slack is left out.
 
 
 class Columns(NamedTuple):

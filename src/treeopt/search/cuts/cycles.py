@@ -16,7 +16,6 @@ from treeopt.search.cuts.rows import (
     COEFFICIENT,
     END,
     FIRST,
-    MOST_NEW_ROWS,
     VIOLATED,
     RunRows,
     empty_rows,
@@ -78,6 +77,7 @@ def find_cycles(
     contested: np.ndarray,
     alive: np.ndarray,
     random: np.random.Generator,
+    most_rows: int,
 ) -> tuple[RunRows, float]:
     """Violated odd cycles, and the work."""
     fractional, edges = contested[0::2] | contested[1::2], np.empty(_MOST_EDGES, _EDGE)
@@ -101,7 +101,7 @@ def find_cycles(
     cycles = _Cycles(edges, length, hops, np.empty((len(edges), _MOST_HOPS), np.int32), uses)
     effort = _close_cycles(paths, random.permutation(np.flatnonzero(fractional)), cycles)
     violated = np.flatnonzero(length < longest)
-    rows = empty_rows(MOST_NEW_ROWS, 100 * MOST_NEW_ROWS)
+    rows = empty_rows(most_rows, 100 * most_rows)
     found = _write_rows(boxes, alive, cycles, violated[np.argsort(length[violated])], rows)
     return first_rows(rows, found), 50 + 0.1 * len(edges) + 0.01 * effort + 2 * found
 

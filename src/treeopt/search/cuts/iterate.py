@@ -23,9 +23,10 @@ from treeopt.search.cuts.rows import (
 
 # The step length begins as a multiple of the usual leaf's cost, and then moves so that the usual
 # multiplier, times the step, is _USUAL_MOVE.
-_FIRST_STEP, _USUAL_MOVE = 8.0, 0.6
+_FIRST_STEP, _USUAL_MOVE = 8.0, 0.35
 _MARGIN, _WIDEST_MARGIN = 0.3, 10.0  # see `Columns`
-_TIGHT = 0.02  # An unpriced cut with less slack is kept.
+_TIGHT = 0.15  # An unpriced cut with less slack is kept.
+_NEW_ROWS, _NEW_ROWS_PER_LEAF, _MOST_NEW_ROWS = 400, 0.2, 3000
 
 
 class Snapshot(NamedTuple):
@@ -109,7 +110,7 @@ class Iterate:
         columns = Columns(self.point, self._scaled_reduced_cost(), self._margin)
         cost = self.step * self.multiplier
         core = make_core(boxes, columns, constraints, self._rows, cost, self._slack)
-        core, work = take_steps(core)
+        work = take_steps(core)
         read_core(boxes, core, self.step, self.multiplier, self.point)
         self.work += work + 0.006 * len(self._rows.runs)
         self._evaluate()
@@ -118,26 +119,43 @@ class Iterate:
         """Let more columns into the core."""
         self._margin = min(2 * self._margin, _WIDEST_MARGIN)
 
+    def recall(self) -> None:
+        """Add the pool's violated cuts, which is far cheaper than finding new ones."""
+        cuts, work = self.relaxation.pool.violated(self.point, self._most_new_rows())
+        self._add_cuts(cuts)
+        self.work += 100 + work
+
     def separate(self) -> None:
         """Replace the cuts that have gone slack by violated ones."""
-        relaxation = self.relaxation
+        relaxation, point, most = self.relaxation, self.point, self._most_new_rows()
         boxes, random = relaxation.boxes, relaxation.random
         contested = np.zeros(2 * len(boxes.slot_axis), np.bool_)
-        find_contested(boxes, self.point, contested)
+        find_contested(boxes, point, contested)
         cliques, clique_work = find_cliques(
-            boxes, self.point, contested, self._scaled_reduced_cost(), random
+            boxes, point, contested, self._scaled_reduced_cost(), random, most
         )
-        cycles, cycle_work = find_cycles(boxes, self.point, contested, self.alive, random)
-        new = tidy_rows(stack_rows([cliques, cycles]), self.alive, relaxation.n_leaves)
+        cycles, cycle_work = find_cycles(boxes, point, contested, self.alive, random, most)
+        known, pool_work = relaxation.pool.violated(point, most)
+        new = stack_rows([cliques, cycles])
+        relaxation.pool.add(new)
         self._drop_slack_cuts()
-        self._set_cuts(stack_rows([self.cuts, new]))
-        self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
-        self._slack = np.append(self._slack, np.zeros(len(new.limit)))
-        self.work += 300 + clique_work + cycle_work
+        self._add_cuts(stack_rows([known, new]))
+        self.work += 300 + clique_work + cycle_work + pool_work
         costs = self.step * self.multiplier[len(relaxation.constraints) :]
         if costs.any():
             usual = costs.sum() / np.count_nonzero(costs)
             self.step *= np.sqrt(np.clip(_USUAL_MOVE / usual, 0.25, 4))
+
+    def _most_new_rows(self) -> int:
+        """How many cuts of each kind one round may add."""
+        n_weighty = np.count_nonzero(self.point[: self.relaxation.n_leaves] > WEIGHTY)
+        return int(min(_NEW_ROWS + _NEW_ROWS_PER_LEAF * n_weighty, _MOST_NEW_ROWS))
+
+    def _add_cuts(self, cuts: RunRows) -> None:
+        new = tidy_rows(cuts, self.alive, self.relaxation.n_leaves)
+        self._set_cuts(stack_rows([self.cuts, new]))
+        self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
+        self._slack = np.append(self._slack, np.zeros(len(new.limit)))
 
     def _drop_slack_cuts(self) -> None:
         kept = (self.multiplier > 0) | (self._slack < _TIGHT)

@@ -5,8 +5,9 @@ import numpy as np
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.problem.structure import Points, Problem
 from treeopt.search.cuts.boxes import make_boxes
+from treeopt.search.cuts.branching import Branching
 from treeopt.search.cuts.intervals import interval_rows
-from treeopt.search.cuts.pseudo_costs import PseudoCosts
+from treeopt.search.cuts.pool import CutPool
 from treeopt.search.node import DEAD, Node
 from treeopt.search.state import SearchState
 
@@ -21,7 +22,7 @@ class Relaxation:
         self.shared, self.node, self.n_leaves = shared, node, len(node.leaves)
         self.boxes = boxes = make_boxes(node, problem.forest)
         self.intervals = interval_rows(node)
-        self.pseudo_costs = PseudoCosts(len(boxes.slot_axis))
+        self.pool = CutPool()
         self.random = np.random.default_rng(0)
         self.first_slot = boxes.axis_start[boxes.slot_axis]  # of each slot's axis
 
@@ -34,6 +35,7 @@ class Relaxation:
         if shared.scaled:
             constant += SUM_ROUNDING * shared.scaled.rows["magnitude"]
         self.objective, self.constant = matrix[0].copy(), float(constant[0])
+        self.branching = Branching(boxes, self.objective)
 
         # Constraints, as `constraints @ point <= constraint_limit`, with coefficients of about 1.
         size = np.array([_typical(row) for row in matrix])

@@ -1,4 +1,4 @@
-"""What to make of a fractional point: an input, a threshold to branch on, a neighbourhood."""
+"""What to make of a fractional point: an input, and a neighbourhood."""
 
 import numpy as np
 
@@ -38,24 +38,6 @@ def _narrow_to_one(
     for axis in range(len(first)):
         while first[axis] + 1 < end[axis] and point[n_leaves + first[axis] + 1] > 0.5:
             first[axis] += 1
-
-
-def threshold_merits(relaxation: Relaxation, point: np.ndarray, alive: np.ndarray) -> np.ndarray:
-    """For the threshold below each slot, how much fractional leaf weight a branch would rule out.
-
-    It is 0 unless both sides have a slot that is alive.
-    """
-    boxes, n_leaves = relaxation.boxes, relaxation.n_leaves
-    weight, above = point[:n_leaves], point[n_leaves:]
-    starts = boxes.literal_start[: n_leaves + 1]
-    spread = np.repeat(weight * (1 - weight), np.diff(starts))
-    by_literal = np.bincount(boxes.literals[: starts[-1]], spread, 2 * len(above)).reshape(-1, 2)
-    before = np.zeros((len(above) + 1, 3))
-    np.cumsum(np.column_stack([by_literal, alive[n_leaves:]]), axis=0, out=before[1:])
-    first, end = before[relaxation.first_slot], before[boxes.axis_start[boxes.slot_axis + 1]]
-    lower, upper = before[1:, 0] - first[:, 0], end[:, 1] - before[:-1, 1]
-    is_open = (before[:-1, 2] > first[:, 2]) & (before[:-1, 2] < end[:, 2])
-    return is_open * (lower * above + upper * (1 - above))
 
 
 def neighbourhood(

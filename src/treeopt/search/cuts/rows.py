@@ -7,7 +7,6 @@ import numpy as np
 from treeopt.core.jit import kernel, lean_kernel, signed
 
 VIOLATED = 0.03  # A cut is added if the point exceeds its limit by this much.
-MOST_NEW_ROWS = 1000  # of each kind, in one round
 
 # The fields of a run. It is no record, since NumPy joins and filters plain arrays much faster.
 FIRST, END, COEFFICIENT = range(3)
