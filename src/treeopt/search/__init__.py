@@ -12,6 +12,7 @@ from treeopt.errors import InputError
 from treeopt.problem.edit import UNCHANGED, Variant
 from treeopt.problem.solver import Outcome, Outcomes, PreparedSolver, Starts
 from treeopt.problem.structure import Points, Problem
+from treeopt.search import outer_approximation
 from treeopt.search.batch import solve_batch
 from treeopt.search.engine import Engine
 from treeopt.search.prepared import Prepared, prepare
@@ -57,7 +58,18 @@ class _PreparedSearch(NamedTuple):
         prepared = self.prepared if variant is UNCHANGED else self.prepared.under(variant)
         if prepared is None:
             return Outcome(Status.INFEASIBLE, None, -math.inf, run.cutoff)
-        return Engine(prepared, run, starts, self.node_limit, self.memory_limit).solve()
+        term, nodes = outer_approximation.convex_objective(prepared.problem), self.node_limit
+        if term is None or nodes <= outer_approximation.HEAD_START:
+            return Engine(prepared, run, starts, nodes, self.memory_limit).solve()
+        first = self._replace(prepared=prepared, node_limit=outer_approximation.HEAD_START)
+        outcome = first.solve(run, starts=starts)
+        if outcome.status != Status.NODE_LIMIT:
+            return outcome
+        return outer_approximation.finish(prepared.problem, term, run, outcome, self._solve_other)
+
+    def _solve_other(self, problem: Problem, run: Run, nodes_used: int) -> Outcome:
+        nodes = self.node_limit - nodes_used
+        return Engine(prepare(problem), run, None, nodes, self.memory_limit).solve()
 
     def solve_many(self, run: Run, features: np.ndarray, held: Points) -> Outcomes:
         return solve_batch(self.prepared, run, features, held, (self.node_limit, self.memory_limit))
