@@ -1,10 +1,12 @@
 """Each bound by itself, against every input of small models."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
-from support.noise_models import GRID, grid_model, grid_problem
+from support.models import every_row, small_model
+from support.noise_models import GRID, OPTIONS, grid_model, grid_problem
 
 import treeopt
 from treeopt.core.jit import lean_kernel
@@ -16,18 +18,42 @@ from treeopt.search.cuts.branch import root_branch
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.frontier import Budget, Frontier
 from treeopt.search.messages.branch import MessageBranch
+from treeopt.search.messages.pairs import SHARE_FOR_AXES, begin_pairs, pass_pairs, set_terms
 from treeopt.search.messages.passing import pass_messages
 from treeopt.search.prepared import prepare
 from treeopt.search.state import SearchState
+from treeopt.solve.task import read_statement
 
 BUDGET = treeopt.feature("a") + 2 * treeopt.feature("b") + treeopt.feature("d") <= 2
-WITHIN_BUDGET = (GRID.a + 2 * GRID.b + GRID.d <= 2).to_numpy()
+NUMBERS = {"a": [0.0, 1.0, 2.0, 3.0], "b": [0.0, 1.0, 2.0], "d": [0.0, 1.0]}
+
+
+@functools.cache
+def world(trees, seed):
+    """A model fitted to noise, all of its inputs, and the options that describe them."""
+    if trees == "plain":
+        return grid_model(seed), GRID, OPTIONS
+    if trees == "symmetric":
+        inputs = every_row(NUMBERS | {name: range(5) for name in "efg"}).astype(float)
+        model = small_model("catboost", 60, 4, seed=seed, learning_rate=0.5)
+    else:
+        inputs = every_row(NUMBERS | {"e": range(25), "f": range(20)})
+        inputs = inputs.astype({"e": "category", "f": "category"})
+        model = small_model("lightgbm", 12, 4, seed=seed, cat_smooth=0, cat_l2=0)
+    random = np.random.default_rng(seed)
+    model.fit(inputs.iloc[random.choice(len(inputs), 400)], random.normal(size=400))
+    return model, inputs, {"data": inputs, "integer": list(NUMBERS)}
+
+
+def problem_of(trees, seed, sense="max", constraints=()):
+    model, _, options = world(trees, seed)
+    return read_statement(model, sense, constraints=constraints, **options).task().solver_problem()
 
 
 def open_root(problem):
     shared = SearchState(prepare(problem), Run(), np.inf)
     shared.complete_root()
-    return shared, compacted(shared.root)
+    return shared, shared.root if len(shared.root.pairs) else compacted(shared.root)
 
 
 def every_input(shared, node):
@@ -134,17 +160,60 @@ def test_the_message_bound_equals_a_slow_recount_and_covers_every_input(seed):
     assert values.max() <= bounds[-1] < bounds[1] < 0
 
 
+@lean_kernel
+def pass_with_pairs(node, messages, pairs, is_first):
+    if is_first:
+        begin_pairs(node, pairs)
+    set_terms(node, messages.term)
+    bound = pass_messages(node, messages, SHARE_FOR_AXES, np.inf)
+    return pass_pairs(node, messages, pairs, bound, 1e3)[0]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_pairs_tighten_the_bound_and_cover_every_input_with_its_leaves_losses(seed):
+    shared, node = open_root(problem_of("symmetric", seed))
+    scratch, (leaves, slots) = shared.thread().scratch, every_input(shared, node)
+    values = leaves @ node.leaves["value"] + node.slots["value"][slots].sum(1) + node.decided[0]
+    for done in range(20):
+        bound = pass_with_pairs(node, scratch.messages, scratch.pairs, done == 0)
+        best = np.maximum.reduceat(node.adjusted, node.trees["leaf"][:-1])
+        losses = leaves @ (best[node.leaves["tree"]] - node.adjusted)
+        assert (values <= bound - losses + 1e-9).all()
+
+    shared, node = open_root(problem_of("symmetric", seed))
+    assert bound < min(one_pass(node, shared.thread().scratch.messages) for _ in range(100))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_messages_on_sets_cover_every_input_with_its_slots_losses(seed):
+    shared, node = open_root(problem_of("labelled", seed))
+    messages, (leaves, slots) = shared.thread().scratch.messages, every_input(shared, node)
+    values = leaves @ node.leaves["value"] + node.slots["value"][slots].sum(1) + node.decided[0]
+    bounds = [0.0]
+    for _ in range(6):
+        bounds.append(one_pass(node, messages))
+        assert (values <= bounds[-2] - messages.reduced_cost[slots].max(axis=1) + 1e-12).all()
+    assert node.axes["has_sets"].sum() == 2
+    assert values.max() - 1e-12 <= bounds[-1] < bounds[1] < 0
+
+
 @pytest.mark.parametrize("constraints", [(), (BUDGET,)], ids=["unconstrained", "budget"])
 @pytest.mark.parametrize("is_light", [False, True], ids=["whole", "lightened"])
-@pytest.mark.parametrize("kind", ["messages", "cuts"])
+@pytest.mark.parametrize(
+    ("kind", "trees"),
+    [("cuts", "plain"), *(("messages", trees) for trees in ("plain", "symmetric", "labelled"))],
+)
 @pytest.mark.parametrize(("seed", "sense"), [(0, "max"), (1, "min"), (2, "min"), (3, "max")])
-def test_each_bound_alone_finds_the_optimum(seed, sense, kind, is_light, constraints, monkeypatch):
+def test_each_bound_alone_finds_the_optimum(
+    seed, sense, kind, trees, is_light, constraints, monkeypatch
+):
     # Without local search the optimum is found only if no bound or filter cuts it off.
     monkeypatch.setattr(SearchState, "should_search_locally", lambda *_: False)
     monkeypatch.setattr(LocalSearch, "improve", lambda _, point, *__: point)
-    signed = grid_model(seed).predict(GRID) * (1 if sense == "max" else -1)
-    best = signed[WITHIN_BUDGET].max() if constraints else signed.max()
-    shared, node = open_root(grid_problem(seed, sense, constraints))
+    model, inputs, _ = world(trees, seed)
+    signed = model.predict(inputs) * (1 if sense == "max" else -1)
+    best = signed[inputs.eval("a + 2 * b + d <= 2")].max() if constraints else signed.max()
+    shared, node = open_root(problem_of(trees, seed, sense, constraints))
     incumbent, ceiling = shared.incumbent, shared.incumbent.goal()["ceiling"][0]
     if kind == "cuts":
         frontier = Frontier(root_branch(Relaxation(shared, node), ceiling))

@@ -23,7 +23,7 @@ INPUTS = np.array(list(itertools.product(range(2 * SLOTS), repeat=AXES))) + 2 * 
 
 def random_estimates(rng, n_rows):
     """A node with some dead slots, random estimates, and the rows' values at its corners."""
-    node = empty_node((AXES + 1, AXES * SLOTS, 1, 1, 1, 1, 0, 0, 4, AXES, n_rows))
+    node = empty_node((AXES + 1, AXES * SLOTS, 1, 1, 1, 1, 0, 0, 4, AXES, n_rows, 0, 0, 0))
     node.axes["slot"] = SLOTS * np.arange(AXES + 1)
     node.slots["is_alive"] = (rng.random(AXES * SLOTS) < 0.7) | (
         np.arange(AXES * SLOTS) % SLOTS == 1

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import inlined, lean_kernel, subkernel
+from treeopt.core.jit import lean_kernel, subkernel
 from treeopt.core.run import Run
 from treeopt.core.tolerances import WIDEST_TIE
 from treeopt.problem.solver import Outcomes
@@ -138,7 +138,7 @@ def _solve_some(
     return len(batch.cell)
 
 
-@inlined
+@subkernel
 def _solve_one(
     batch: _Batch,
     solve: int,

@@ -32,6 +32,8 @@ BRANCH = record(
 # is 0 for no axis, and the halves share a bit exactly if there are several.
 _HALF, _LOW_HALF, _IS_DEAD = 31, (1 << 31) - 1, 1 << 62
 _DROPPED, _MERGED = -1, -2  # in place of a leaf's new index
+# Whether an entry's leaf has all live slots or only some; or the entry, of a set, has none itself.
+_COVERS, _RESTRICTS, _IS_EMPTY = range(3)
 
 _BY_SLOT = record(
     step=float,  # how much more the merged trees add here than at the live slot before
@@ -53,7 +55,7 @@ class Compaction(NamedTuple):
     leaves: np.ndarray  # first the word of axes, and then the new index
     groups: np.ndarray
     segments: np.ndarray
-    restricts: np.ndarray  # (entries,) whether it leaves out a live slot
+    entries: np.ndarray  # _COVERS, _RESTRICTS or _IS_EMPTY
 
 
 def new_compaction(largest: Node) -> Compaction:
@@ -64,7 +66,7 @@ def new_compaction(largest: Node) -> Compaction:
         np.empty(len(largest.leaves), np.int64),
         np.empty(len(largest.groups), _BY_GROUP),
         np.empty(len(largest.segments) + 1, _BY_SEGMENT),
-        np.empty(len(largest.entries), bool),
+        np.empty(len(largest.entries), np.uint8),
     )
 
 
@@ -84,7 +86,7 @@ def compacted(node: Node) -> Node | None:
 def compact(node: Node, branch: np.void, scratch: Compaction, new: Node, size: np.void) -> bool:
     """Write the branch's part of the node to `new`, and its size; false if no input is left.
 
-    Each array of `new` must be one item longer than the node's.
+    Each array of `new` must be one item longer than the node's. The pairs are left out.
     """
     for score in range(len(node.decided)):
         new.decided[score] = node.decided[score]
@@ -101,7 +103,7 @@ def compact(node: Node, branch: np.void, scratch: Compaction, new: Node, size: n
     for axis in range(len(node.axes) - 1):
         old, start, end = node.axes[axis], new.axes[n_axes], new.axes[n_axes + 1]
         start["origin"], start["has_terms"] = old["origin"], old["has_terms"]
-        start["low"], start["high"] = old["low"], old["high"]
+        start["low"], start["high"], start["has_sets"] = old["low"], old["high"], old["has_sets"]
         if axis == branch["axis"]:
             start["low"] = max(old["low"], branch["low"])
             start["high"] = min(old["high"], branch["high"])
@@ -126,13 +128,14 @@ def compact(node: Node, branch: np.void, scratch: Compaction, new: Node, size: n
     size["leaves"] = size["adjusted"] = new.trees[n_trees]["leaf"]
     size["decided"], size["point"] = len(node.decided), len(node.point)
     size["duals"] = len(node.duals)
+    size["pairs"] = size["members"] = size["pair_messages"] = 0
     return True
 
 
 @subkernel
 def _survey(node: Node, branch: np.void, scratch: Compaction) -> bool:
     """Rank the live slots, and find each leaf's word of axes; false if an axis has no slot."""
-    rank, words, segments = scratch.rank, scratch.leaves, node.segments
+    rank, words = scratch.rank, scratch.leaves
     rank[0] = count = 0
     for slot in range(len(node.slots)):
         count += node.slots[slot]["is_alive"] & ((slot < branch["first"]) | (slot >= branch["end"]))
@@ -145,13 +148,40 @@ def _survey(node: Node, branch: np.void, scratch: Compaction) -> bool:
         if first == end:
             return False
         word = axis | (axis ^ _LOW_HALF) << _HALF
+        if start["has_sets"]:
+            _survey_sets(node, start["entry"], stop["entry"], signed(end - first), word, scratch)
+            continue
         for index in range(start["entry"], stop["entry"]):
             entry = node.entries[index]
-            low = rank[segments[entry["first"]]["first"]]
-            high = rank[segments[unsigned(entry["end"] - 1)]["end"]]
-            scratch.restricts[index] = restricts = (low > first) | (high < end)
+            low, high = _ranks(node, entry, rank)
+            scratch.entries[index] = restricts = (low > first) | (high < end)
             words[entry["leaf"]] |= word * restricts | _IS_DEAD * (low == high)
     return True
+
+
+@subkernel
+def _survey_sets(
+    node: Node, first: int, end: int, n_slots: int, word: int, scratch: Compaction
+) -> None:
+    """The same for the entries of an axis with sets, where a leaf has the slots of all its own."""
+    begun, count = signed(first), 0
+    for index in range(signed(first), signed(end)):
+        entry = node.entries[unsigned(index)]
+        low, high = _ranks(node, entry, scratch.rank)
+        scratch.entries[unsigned(index)] = _RESTRICTS if low < high else _IS_EMPTY
+        count += signed(high - low)
+        if index + 1 == end or node.entries[unsigned(index + 1)]["leaf"] != entry["leaf"]:
+            scratch.leaves[entry["leaf"]] |= word * (count < n_slots) | _IS_DEAD * (count == 0)
+            for own in range(begun, index + 1 if count == n_slots else begun):
+                scratch.entries[unsigned(own)] = _COVERS
+            begun, count = index + 1, 0
+
+
+@subkernel
+def _ranks(node: Node, entry: np.void, rank: np.ndarray) -> tuple[int, int]:
+    """The numbers of live slots before an entry's first slot and before its end."""
+    first, last = node.segments[entry["first"]], node.segments[unsigned(entry["end"] - 1)]
+    return rank[first["first"]], rank[last["end"]]
 
 
 @subkernel
@@ -200,21 +230,23 @@ def _copy_entries(node: Node, axis: int, scratch: Compaction, new: Node, new_axi
 
     count = signed(new.axes[new_axis]["entry"])
     for index in range(start["entry"], stop["entry"]):
-        entry, restricts = node.entries[index], scratch.restricts[index]
+        entry, restricts = node.entries[index], scratch.entries[index] == _RESTRICTS
         leaf = scratch.leaves[entry["leaf"]]
         new.entries[unsigned(count)] = entry
         new.entries[unsigned(count)]["leaf"] = leaf
         count += (leaf >= 0) & restricts
-        if (leaf >= 0) & (not restricts):
+        if (leaf >= 0) & (scratch.entries[index] == _COVERS):
             # The leaf loses this multiplier. Moving the whole group by as much keeps the bound.
             by_group = scratch.groups[entry["group"]]
             by_group["shift"] = min(by_group["shift"], entry["multiplier"])
         elif (leaf == _MERGED) & restricts:
             value = node.leaves[entry["leaf"]]["value"]
-            first = scratch.slots[rank[node.segments[entry["first"]]["first"]]]
-            end = scratch.slots[rank[node.segments[unsigned(entry["end"] - 1)]["end"]]]
+            low, high = _ranks(node, entry, rank)
+            first, end = scratch.slots[low], scratch.slots[high]
             first["step"], first["covering"] = first["step"] + value, first["covering"] + 1
             end["step"], end["covering"] = end["step"] - value, end["covering"] - 1
+    if start["has_sets"]:
+        count = _join_runs(node, rank, new.entries, signed(new.axes[new_axis]["entry"]), count)
     new.axes[new_axis + 1]["entry"] = count
 
     for index in range(new.axes[new_axis]["entry"], new.axes[new_axis + 1]["entry"]):
@@ -222,6 +254,21 @@ def _copy_entries(node: Node, axis: int, scratch: Compaction, new: Node, new_axi
         scratch.segments[entry["first"]]["is_edge"] = True
         scratch.segments[entry["end"]]["is_edge"] = True
         scratch.groups[entry["group"]]["end_entry"] = index + 1
+
+
+@subkernel
+def _join_runs(node: Node, rank: np.ndarray, entries: np.ndarray, first: int, end: int) -> int:
+    """Join a leaf's copied entries that have no live slot between them; return their new end."""
+    count, leaf, edge = first, -1, -1
+    for index in range(first, end):
+        entry = entries[unsigned(index)]
+        low, high = _ranks(node, entry, rank)
+        if entry["leaf"] == leaf and low == edge:
+            entries[unsigned(count - 1)]["end"] = entry["end"]
+        else:
+            entries[unsigned(count)], count = entry, count + 1
+        leaf, edge = signed(entry["leaf"]), signed(high)
+    return count
 
 
 @subkernel
@@ -307,6 +354,7 @@ def _renumber(scratch: Compaction, new: Node, new_axis: int) -> None:
         group["segment"] = scratch.segments[group["segment"]]["index"]
         longest, end = max(longest, end - signed(group["segment"])), signed(group["segment"])
     start["longest"] = longest
+    previous = -1
     for index in range(start["entry"], stop["entry"]):
         entry = new.entries[index]
         by_group = scratch.groups[entry["group"]]
@@ -315,4 +363,5 @@ def _renumber(scratch: Compaction, new: Node, new_axis: int) -> None:
         multiplier = entry["multiplier"] - by_group["shift"]
         entry["multiplier"] = multiplier = multiplier if multiplier < 0.0 else 0.0
         entry["group"] = by_group["index"]
-        new.adjusted[entry["leaf"]] += multiplier
+        new.adjusted[entry["leaf"]] += multiplier if entry["leaf"] != previous else 0.0
+        previous = signed(entry["leaf"])

@@ -44,7 +44,8 @@ class Engine:
         self._grid: Grid | None = None  # until the search has taken as much work as it would
         self._is_tabulated = False
         if len(prepared.axes.links) and prepared.standard.is_unconstrained:
-            self._grid = Grid(self._shared.incumbent.problem, memory_limit)
+            grid = Grid(self._shared.incumbent.problem, memory_limit)
+            self._grid = grid if grid.work < np.inf else None
         self._turn = threading.Condition()
         self._status: Status | None = None
         self._nodes = self._promised_nodes = 0  # done, and in the budgets of running expansions
@@ -64,6 +65,8 @@ class Engine:
                         self._try_grid(self._grid)
                     if run.progress.due:
                         run.show(*self._value_and_bound(), self._nodes)
+                if self._status == Status.MEMORY_LIMIT and self._grid is not None:
+                    self._try_grid(self._grid)
             except KeyboardInterrupt:
                 self._status = Status.INTERRUPTED
             finally:

@@ -156,9 +156,7 @@ def _walk(
             for k in range(n_on_path):
                 box = boxes[listing.on_path[k]]
                 first, end = rank[box["first"]], rank[box["end"]]
-                n_entries = _list_entry(
-                    listing, n_entries, n_leaves, listing.on_path[k], first, end
-                )
+                n_entries = list_entry(listing, n_entries, n_leaves, listing.on_path[k], first, end)
             n_leaves += 1
             while True:  # Go up to the nearest fork whose right child is yet to come.
                 if depth == 0:
@@ -196,17 +194,17 @@ def _list_links(forest: SlotForest, listing: Listing, root: Node, size: np.void)
         leaf, slot = root.leaves[size["leaves"]], rank[link["slot"]]
         leaf["value"] = root.adjusted[size["leaves"]] = 0.0
         leaf["tree"], leaf["origin"] = size["trees"] - 1, len(forest.forks) + index
-        count = _list_entry(
+        count = list_entry(
             listing, size["entries"], size["leaves"], INDEX(axis), slot, INDEX(slot + 1)
         )
-        size["entries"] = _list_entry(
+        size["entries"] = list_entry(
             listing, count, size["leaves"], INDEX(link["feature"]), first, end
         )
         size["leaves"] += 1
 
 
 @subkernel
-def _list_entry(listing: Listing, count: int, leaf: int, axis: Any, first: Any, end: Any) -> int:
+def list_entry(listing: Listing, count: int, leaf: int, axis: Any, first: Any, end: Any) -> int:
     if count < len(listing.entries):
         entry = listing.entries[unsigned(count)]
         entry["leaf"], entry["axis"], entry["first"], entry["end"] = leaf, axis, first, end

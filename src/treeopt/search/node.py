@@ -31,6 +31,7 @@ AXIS = record(
     entry=INDEX,
     longest=INDEX,  # the most segments in one of its groups
     has_terms=bool,  # whether the master LP has a slope or an offset on it
+    has_sets=bool,  # whether a leaf may have several entries on it; see `sets.py`
     low=float,  # what branching has left of its input, in the slots with a slope
     high=float,
 )
@@ -55,11 +56,12 @@ LEAF = record(
 GROUP = record(tree=INDEX, segment=INDEX, entry=INDEX)
 SEGMENT = record(first=INDEX, end=INDEX, group=INDEX)  # of slots
 ENTRY = record(multiplier=float, leaf=INDEX, first=INDEX, end=INDEX, group=INDEX)  # of segments
+PAIR = record(row_axis=INDEX, column_axis=INDEX, member=INDEX, message=INDEX)  # see `pairs.py`
 DUAL = record(dual=float, share=float)  # `share` is a rival row's part in its softmax's tangent
 
 
 class Node(NamedTuple):
-    """`axes`, `trees` and `groups` end with one more item, which holds the other arrays' ends."""
+    """`axes`, `trees`, `groups` and `pairs` end with an item that holds the other arrays' ends."""
 
     axes: np.ndarray  # AXIS
     slots: np.ndarray  # SLOT
@@ -72,6 +74,9 @@ class Node(NamedTuple):
     decided: np.ndarray  # (scores,) the sum of the trees and axes that are gone
     point: np.ndarray  # (the problem's axes,) int32: the slot of each axis that is gone
     duals: np.ndarray  # (rows,) DUAL
+    pairs: np.ndarray  # PAIR; most nodes have none, and then no last item either
+    members: np.ndarray  # (2 * members,) the groups of each on its pair's two axes
+    pair_messages: np.ndarray
 
     @property
     def crowding(self) -> float:
@@ -93,7 +98,8 @@ class Node(NamedTuple):
         return self._replace(slots=slots)
 
 
-_TYPES = (AXIS, SLOT, TREE, LEAF, float, GROUP, SEGMENT, ENTRY, float, np.int32, DUAL)
+_TYPES: list[Any] = [AXIS, SLOT, TREE, LEAF, float, GROUP, SEGMENT, ENTRY, float, np.int32, DUAL]
+_TYPES += [PAIR, INDEX, float]
 
 # A position in each array of a node. A *pool* is a large node, which holds others between marks.
 MARK = record(**dict.fromkeys(Node._fields, np.int64))
@@ -127,6 +133,9 @@ def between(pool: Node, start: np.void, end: np.void) -> Node:
         pool.decided[start["decided"] : end["decided"]],
         pool.point[start["point"] : end["point"]],
         pool.duals[start["duals"] : end["duals"]],
+        pool.pairs[start["pairs"] : end["pairs"]],
+        pool.members[start["members"] : end["members"]],
+        pool.pair_messages[start["pair_messages"] : end["pair_messages"]],
     )
 
 

@@ -16,7 +16,7 @@ from treeopt.search.state import SearchState
 _MOST_ENTRIES, _MOST_SLOTS, _MOST_ROWS = 1_000_000, 30_000, 50
 # The work that the root is expected to take with cuts. They converge slowly where many trees share
 # an axis, through linking trees, and under constraints.
-_ROOT_WORK, _WORK_PER_LINK, _WORK_OF_CONSTRAINTS = 1000.0, 30.0, 20_000.0
+_ROOT_WORK, _WORK_PER_LINK, _WORK_PER_ROW = 1000.0, 30.0, 20_000.0
 _CROWDED, _MOST_WORK_PER_ENTRY = 32.0, 10.0  # The work per entry is 1 at this crowding.
 _SETUP_WORK, _SETUP_WORK_PER_ENTRY = 500.0, 0.1
 
@@ -75,12 +75,13 @@ class Portfolio:
             return
         self._has_branched, node, standard = True, child.anchor, self._shared.standard
         fits = 0 < len(node.entries) <= _MOST_ENTRIES and len(node.slots) <= _MOST_SLOTS
-        if fits and len(standard.weights) <= _MOST_ROWS and not len(standard.logits):
+        has_boxes = not node.axes["has_sets"][:-1].any()
+        if fits and has_boxes and len(standard.weights) <= _MOST_ROWS and not len(standard.logits):
             self._cuts_root = node, child.bound
             per_entry = min((node.crowding / _CROWDED) ** 2, _MOST_WORK_PER_ENTRY)
             work = _ROOT_WORK + per_entry * len(node.entries)
             work += _WORK_PER_LINK * len(self._shared.axes.links)
-            work += 0 if standard.is_unconstrained else _WORK_OF_CONSTRAINTS
+            work += _WORK_PER_ROW * (len(standard.weights) - 1)
             self._head_start = self.messages.work + work
 
     def _start_cuts(self, node: Node, bound: float) -> None:

@@ -72,7 +72,8 @@ def begin_root(
     n_trees = len(standard.forest.score) + len(starts) + 1
     n_leaves = len(standard.forest.right) // 2 + n_trees + len(axes.links)
     n_rows, n_scores = standard.weights.shape
-    root = empty_node((0, 0, n_trees, n_leaves, n_leaves, 0, 0, 0, n_scores, len(starts), n_rows))
+    sizes = 0, 0, n_trees, n_leaves, n_leaves, 0, 0, 0, n_scores, len(starts), n_rows, 0, 0, 0
+    root = empty_node(sizes)
     root.decided[:] = 0.0
     root.point[:] = np.append(np.flatnonzero(is_open), 0)[counts.cumsum() - counts]
     return root._replace(axes=table, slots=slots)
@@ -83,6 +84,8 @@ def with_space_for(root: Node, forest: SlotForest, n_entries: int) -> tuple[Node
     n_forks = len(forest.forks) // 2
     n_groups = min(n_entries, n_forks + 2 * len(root.point)) + 2
     n_segments = min(3 * n_entries, 2 * n_forks + 2 * len(forest.links)) + 1
+    if root.axes["has_sets"].any():
+        n_segments = min(3 * n_entries, len(forest.score) * len(root.slots)) + 1
     root = root._replace(
         groups=np.empty(n_groups, GROUP),
         segments=np.empty(n_segments, SEGMENT),

@@ -5,20 +5,24 @@ import threading
 import numpy as np
 
 from treeopt.core.run import Run
-from treeopt.problem.structure import Points
+from treeopt.problem.structure import Forest, Points
+from treeopt.search.compact import compacted
 from treeopt.search.goal import drop_hopeless, from_original, set_value
 from treeopt.search.incumbent import Incumbent
 from treeopt.search.leaves import Listing, list_leaves, new_listing
 from treeopt.search.messages.loop import stall_share
+from treeopt.search.messages.pairs import with_pairs
 from treeopt.search.messages.probe import Thread, new_thread
 from treeopt.search.node import DEAD, INDEX, MARK, Node
 from treeopt.search.prepared import Prepared, set_up
 from treeopt.search.root import fill_root, with_space_for
 from treeopt.search.rows import scale_rows
+from treeopt.search.sets import with_sets
 
 BYTES_PER_ENTRY = 130  # for the root, a thread's pool and scratch space, and the first branches
 _POOL_BYTES = 16e6  # for each thread, unless the root needs more
-_LOCAL_SEARCH_SHARE = 0.1  # of the work
+# Local search gets this share of the work at first, and less as the pauses between runs grow.
+_LOCAL_SEARCH_SHARE, _PAUSE_GROWTH = 0.1, 1.01
 _MOSTLY = 0.8  # With more of the root's leaves alive, it does not pay to drop the others' entries.
 
 
@@ -29,7 +33,11 @@ class SearchState:
         self.problem, self.standard, self.axes = prepared.problem, prepared.standard, prepared.axes
         setup = set_up(prepared, np.ones(len(self.problem.cells.integer), bool))
         self.terms, self.scaled, goal = setup.terms, setup.scaled, setup.goal[0]
-        listing, size, self.fits = _list_root(prepared, setup.root, memory_limit)
+        n_rows, n_scores = self.standard.weights.shape
+        table_bytes = 8 * len(setup.root.slots) * (4 * n_rows + n_scores)
+        self._most_entries = max(memory_limit - table_bytes, -1.0) / BYTES_PER_ENTRY
+        listing, size = _list_root(prepared, setup.root, self._most_entries)
+        self.fits = bool(size["entries"] <= self._most_entries)
         self.root, self._unfilled = setup.root.cut_to(size), (prepared.forest, listing, size)
         if self.scaled is None:
             goal["shift"] = (
@@ -61,10 +69,15 @@ class SearchState:
         forest, listing, size = self._unfilled
         del self._unfilled
         if self.fits:
+            listing = with_sets(forest, listing, self.root, size, self._most_entries)
+            self.root = self.root.cut_to(size)
             listing = _without_dead_leaves(listing, self.root, size)
             root, sort = with_space_for(self.root, forest, size["entries"])
             fill_root(listing, sort, root, size)
             self.root = root.cut_to(size)
+            if self.scaled is None and _is_symmetric(self.standard.forest):
+                compact = compacted(self.root)
+                self.root = with_pairs(compact) if compact else self.root
 
     def thread(self) -> Thread:
         """The calling thread's own space."""
@@ -84,25 +97,27 @@ class SearchState:
         self._local_search_credit += _LOCAL_SEARCH_SHARE * work
         if self._local_search_credit < 0:
             return False
+        self._local_search_work *= _PAUSE_GROWTH
         self._local_search_credit = -self._local_search_work
         return True
 
 
-def _list_root(
-    prepared: Prepared, root: Node, memory_limit: float
-) -> tuple[Listing, np.void, bool]:
-    """List the root's leaves. Return its size too, and whether a search fits in memory."""
+def _is_symmetric(forest: Forest) -> bool:
+    """Whether in most trees both children of the root have the same split."""
+    left, right = forest.split[forest.root[:-1] + 1], forest.split[forest.right[forest.root[:-1]]]
+    return bool(2 * np.count_nonzero((left == right) & (left >= 0)) > len(left))
+
+
+def _list_root(prepared: Prepared, root: Node, most_entries: float) -> tuple[Listing, np.void]:
+    """List the root's leaves, and return its size too. Past `most_entries`, those are missing."""
     forest, size = prepared.forest, np.array([tuple(map(len, root))], MARK)[0]
-    n_rows, n_scores = prepared.standard.weights.shape
-    table_bytes = 8 * len(root.slots) * (4 * n_rows + n_scores)
-    most_entries = max(memory_limit - table_bytes, -1.0) / BYTES_PER_ENTRY
     n_entries = int(min(8 * len(root.leaves), most_entries))
     listing = new_listing(forest, root, prepared.axes.start[-1], n_entries)
     list_leaves(forest, listing, root, size)
     if n_entries < size["entries"] <= most_entries:
         listing = new_listing(forest, root, prepared.axes.start[-1], size["entries"])
         list_leaves(forest, listing, root, size)
-    return listing, size, bool(size["entries"] <= most_entries)
+    return listing, size
 
 
 def _without_dead_leaves(listing: Listing, root: Node, size: np.void) -> Listing:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.core.clock import Clock
-from treeopt.core.jit import inlined, lean_kernel, signed, subkernel
+from treeopt.core.jit import lean_kernel, signed, subkernel
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, WIDEST_TIE
 from treeopt.problem.local_search import LocalSearch
 from treeopt.problem.structure import Problem, Rows
@@ -178,7 +178,7 @@ def _search_some(
     return len(budgets.row)
 
 
-@inlined
+@subkernel
 def _begin(
     cost: np.ndarray,
     limit: float,

@@ -100,9 +100,17 @@ def _add_stakes(node: Node, messages: Messages, branching: Branching, gap: float
 
     for slot in range(len(node.slots)):
         branching.slots[slot]["below"] = branching.slots[slot]["above"] = 0.0
-    for index in range(len(node.entries)):
-        entry = node.entries[index]
-        first = node.segments[entry["first"]]["first"]
-        last = unsigned(node.segments[unsigned(entry["end"] - 1)]["end"] - 1)
-        branching.slots[first]["above"] += stake[entry["leaf"]]
-        branching.slots[last]["below"] += stake[entry["leaf"]]
+    for axis in range(len(node.axes) - 1):
+        begun, stop = signed(node.axes[axis]["entry"]), signed(node.axes[axis + 1]["entry"])
+        while begun < stop:
+            leaf, ended = node.entries[unsigned(begun)]["leaf"], begun + 1
+            while ended < stop and node.entries[unsigned(ended)]["leaf"] == leaf:
+                ended += 1
+            part = stake[leaf] / (ended - begun)  # The entries of a set share its stake.
+            for index in range(begun, ended):
+                entry = node.entries[unsigned(index)]
+                first_slot = node.segments[entry["first"]]["first"]
+                last_slot = unsigned(node.segments[unsigned(entry["end"] - 1)]["end"] - 1)
+                branching.slots[first_slot]["above"] += part
+                branching.slots[last_slot]["below"] += part
+            begun = ended

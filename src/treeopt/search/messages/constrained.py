@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import inlined, signed, subkernel
+from treeopt.core.jit import signed, subkernel
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.search.messages.branching import Branching, Split, no_split
 from treeopt.search.messages.estimates import (
@@ -67,7 +67,7 @@ def apply_duals(node: Node, constrained: Constrained, messages: Messages) -> Non
         messages.term[slot] = larger(estimates.priced[2 * slot], estimates.priced[2 * slot + 1])
 
 
-@inlined
+@subkernel
 def master_bound(
     node: Node, constrained: Constrained, messages: Messages, target: float
 ) -> tuple[float, float]:
@@ -88,7 +88,7 @@ def master_bound(
     return bound, 1 + 0.001 * n_rows * (2 * len(node.slots) + n_rows) * (steps + 8)
 
 
-@inlined
+@subkernel
 def choose_input(
     node: Node, constrained: Constrained, branching: Branching, chosen: np.ndarray
 ) -> float:

@@ -6,7 +6,7 @@ part of its node is compacted into the place after that node, over whatever was 
 
 import numpy as np
 
-from treeopt.core.jit import inlined, lean_kernel, signed, subkernel
+from treeopt.core.jit import lean_kernel, signed, subkernel
 from treeopt.core.tolerances import CLOSED_GAP
 from treeopt.search.compact import compact
 from treeopt.search.goal import set_value
@@ -26,7 +26,14 @@ from treeopt.search.messages.constrained import (
     update_duals,
 )
 from treeopt.search.messages.estimates import tabulate_terms
-from treeopt.search.messages.passing import Messages, fix_leaves, pass_messages
+from treeopt.search.messages.pairs import (
+    SHARE_FOR_AXES,
+    begin_pairs,
+    carry_pairs,
+    pass_pairs,
+    set_terms,
+)
+from treeopt.search.messages.passing import fix_leaves, pass_messages
 from treeopt.search.messages.probe import BEST, LATEST, LEVELS, Scratch, Stack
 from treeopt.search.node import DEAD, Node, between, unsigned
 from treeopt.search.rows import objective_at
@@ -82,8 +89,15 @@ def search(source: Node, stack: Stack, scratch: Scratch, constrained: Constraine
             if not compact(parent, branch, scratch.compaction, free, marks[level + 1]):
                 branch["bound"] = DEAD
                 continue
+            has_pairs = constrained is None and len(parent.pairs) > 0
+            if constrained is None and has_pairs:
+                carry_pairs(parent, scratch.compaction, scratch.pairs, free, marks[level + 1])
             _advance(marks[level + 1], marks[level])
             node = between(scratch.pool, marks[level], marks[level + 1])
+            if constrained is None and has_pairs:
+                begin_pairs(node, scratch.pairs)
+                branch["dual_bound"] = np.inf  # The messages of the members that left are lost.
+                probe["work"] += _COMPACTION_WORK * _work(parent) / 2
             branch["node"], branch["axis"], branch["end"] = level, -1, 0
         probe["is_in_place"] = False
         state, split = _tighten(node, branch, stack, scratch, constrained)
@@ -113,6 +127,8 @@ def _fits(node: Node, free: Node) -> bool:
     fits &= len(node.trees) < len(free.trees) and len(node.leaves) < len(free.leaves)
     fits &= len(node.groups) < len(free.groups) and len(node.segments) < len(free.segments)
     fits &= len(node.entries) < len(free.entries) and len(node.point) < len(free.point)
+    fits &= len(node.pairs) < len(free.pairs) and len(node.members) < len(free.members)
+    fits &= len(node.pair_messages) < len(free.pair_messages)
     return fits and len(node.decided) < len(free.decided) and len(node.duals) < len(free.duals)
 
 
@@ -129,9 +145,12 @@ def _advance(size: np.void, start: np.void) -> None:
     size["decided"] += start["decided"]
     size["point"] += start["point"]
     size["duals"] += start["duals"]
+    size["pairs"] += start["pairs"]
+    size["members"] += start["members"]
+    size["pair_messages"] += start["pair_messages"]
 
 
-@inlined
+@subkernel
 def _tighten(
     node: Node, branch: np.void, stack: Stack, scratch: Scratch, constrained: Constrained | None
 ) -> tuple[int, Split]:
@@ -146,9 +165,10 @@ def _tighten(
     while True:
         before, target = branch["bound"], goal["target"]
         branch["passes"] += 1
-        bound = _pass(node, branch["dual_bound"] - target, stack, messages, constrained)
+        bound = _pass(node, branch, stack, scratch, constrained)
         branch["bound"] = min(before, bound)
-        gains = before - branch["bound"] >= probe["stall"] * (branch["bound"] - target)
+        gain = before - branch["bound"] if constrained is not None else branch["dual_bound"] - bound
+        gains = gain >= probe["stall"] * (branch["bound"] - target)
         is_stalled = is_decided or (branch["passes"] > 1 and not gains)
         if branch["bound"] > target and (is_stalled or goal["value"] == DEAD):
             split = _try_input(node, stack, scratch, constrained)
@@ -178,24 +198,30 @@ def _tighten(
             return _GOES_ON, split
 
 
-@inlined
+@subkernel
 def _pass(
-    node: Node, gap: float, stack: Stack, messages: Messages, constrained: Constrained | None
+    node: Node, branch: np.void, stack: Stack, scratch: Scratch, constrained: Constrained | None
 ) -> float:
     """Pass messages once, and return the bound."""
-    stack.probe[0]["work"] += _work(node)
-    kept_share = 0.0
+    messages, target = scratch.messages, stack.goal[0]["target"]
+    work, kept_share = 0.0, 0.0
     if constrained is not None:
         apply_duals(node, constrained, messages)
         kept_share = KEPT_SHARE
-    bound = pass_messages(node, messages, kept_share, gap)
-    if constrained is not None and bound > DEAD:
-        bound, work = master_bound(node, constrained, messages, stack.goal[0]["target"])
-        stack.probe[0]["work"] += work
+    elif len(scratch.pairs.marginal):
+        set_terms(node, messages.term)
+        kept_share = SHARE_FOR_AXES if len(node.pairs) else 0.0
+    bound = pass_messages(node, messages, kept_share, branch["dual_bound"] - target)
+    if constrained is not None:
+        if bound > DEAD:
+            bound, work = master_bound(node, constrained, messages, target)
+    elif bound > DEAD and len(node.pairs):
+        bound, work = pass_pairs(node, messages, scratch.pairs, bound, branch["bound"] - target)
+    stack.probe[0]["work"] += _work(node) + work
     return bound
 
 
-@inlined
+@subkernel
 def _split(node: Node, branch: np.void, within: Split, stack: Stack, scratch: Scratch) -> int:
     """Replace the branch by two, split between slots or else as `within` says.
 
@@ -222,7 +248,7 @@ def _choose_cheapest(node: Node, reduced_cost: np.ndarray, chosen: np.ndarray) -
                 chosen[axis], least = slot, reduced_cost[slot]
 
 
-@inlined
+@subkernel
 def _try_input(
     node: Node, stack: Stack, scratch: Scratch, constrained: Constrained | None
 ) -> Split:
@@ -258,23 +284,26 @@ def _try_input(
 @subkernel
 def _find_scores(node: Node, scratch: Scratch) -> bool:
     """Add up the scores at the chosen slots; false if a leaf that they reach has been dropped."""
-    scores, is_outside, is_covered = scratch.by_score, scratch.is_outside, True
+    scores, misses, is_covered = scratch.by_score, scratch.misses, True
     for score in range(len(scores)):
         scores[score] = node.decided[score]
     for leaf in range(len(node.leaves)):
-        is_outside[leaf] = False
+        misses[leaf] = 0
     for axis in range(len(node.axes) - 1):
-        slot = scratch.chosen[axis]
+        slot, previous = scratch.chosen[axis], -1
         scores[0] += node.slots[slot]["value"]
         is_covered &= node.slots[slot]["is_alive"]
         for index in range(node.axes[axis]["entry"], node.axes[axis + 1]["entry"]):
             entry = node.entries[index]
             first = node.segments[entry["first"]]["first"]
             end = node.segments[unsigned(entry["end"] - 1)]["end"]
-            is_outside[entry["leaf"]] |= (slot < first) | (slot >= end)
+            # A leaf with several entries on the axis misses it unless one of them holds the slot.
+            is_inside = (first <= slot) & (slot < end)
+            misses[entry["leaf"]] += signed(entry["leaf"] != previous) - is_inside
+            previous = signed(entry["leaf"])
     reached = 0
     for index in range(len(node.leaves)):
-        if not is_outside[index]:
+        if misses[index] == 0:
             leaf = node.leaves[index]
             scores[node.trees[leaf["tree"]]["score"]] += leaf["value"]
             reached += 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import inlined, signed, subkernel
+from treeopt.core.jit import signed, subkernel
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, SUM_ROUNDING
 from treeopt.search.messages.estimates import Estimates, find_best, price
 from treeopt.search.node import DEAD, INDEX, Node
@@ -57,7 +57,7 @@ def new_master(n_rows: int, n_axes: int) -> Master:
     )
 
 
-@inlined
+@subkernel
 def solve_master(
     node: Node, estimates: Estimates, master: Master, target: float, accuracy: float
 ) -> tuple[float, int]:
@@ -94,7 +94,7 @@ def solve_master(
     return bound, step
 
 
-@inlined
+@subkernel
 def _is_infeasible(node: Node, estimates: Estimates, master: Master) -> bool:
     """Whether every input breaks the sum of the constraints, at the duals of the shortfalls alone.
 
@@ -114,7 +114,7 @@ def _is_infeasible(node: Node, estimates: Estimates, master: Master) -> bool:
     return most + find_best(node, estimates.priced, estimates.best) < 0
 
 
-@inlined
+@subkernel
 def _best_column(node: Node, estimates: Estimates, master: Master) -> tuple[float, float]:
     """Let the best input at the trial duals enter. Return its priced value, and that's rounding."""
     price(estimates.table, master.trial, len(node.slots), estimates.priced)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import inlined, signed, subkernel
+from treeopt.core.jit import signed, subkernel
 from treeopt.search.node import DEAD, Node, larger, record, unsigned
 
 # For each length of a range: its level, and how far its two items are from its first and its end.
@@ -63,7 +63,7 @@ def new_messages(largest: Node, most_slots: int, most_segments: int) -> Messages
     )
 
 
-@inlined
+@subkernel
 def pass_messages(node: Node, messages: Messages, kept_share: float, gap: float) -> float:
     """Update every axis once, and return the bound; DEAD if no input is left.
 
@@ -102,10 +102,12 @@ def _find_max_marginals(node: Node, start: np.void, stop: np.void, messages: Mes
     for level in range(top_level + 1):
         for i in range(count):
             table[unsigned(level * width + i)] = DEAD
+    rest, previous = DEAD, -1
     for index in range(start["entry"], stop["entry"]):
         entry = node.entries[index]
         a, b = _covering(cover, entry["first"], entry["end"], offset)
-        rest = node.adjusted[entry["leaf"]] - entry["multiplier"]
+        if not (start["has_sets"] and entry["leaf"] == previous):
+            rest, previous = node.adjusted[entry["leaf"]] - entry["multiplier"], entry["leaf"]
         node.adjusted[entry["leaf"]], entry["multiplier"] = DEAD, rest
         table[a] = larger(table[a], rest)
         table[b] = larger(table[b], rest)
@@ -131,7 +133,7 @@ def _find_max_marginals(node: Node, start: np.void, stop: np.void, messages: Mes
             for i in range(count - 2 * half + 1):
                 a, b = unsigned(below + i), unsigned(here + i)
                 table[a] = larger(table[a], table[b])
-    return total_share
+    return total_share or 1.0
 
 
 @subkernel
@@ -189,9 +191,23 @@ def _share_out(node: Node, start: np.void, stop: np.void, messages: Messages) ->
         entry = node.entries[index]
         a, b = _covering(cover, entry["first"], entry["end"], offset)
         multiplier = larger(table[a], table[b]) - messages.groups[entry["group"]]["highest"]
-        node.adjusted[entry["leaf"]] = entry["multiplier"] + multiplier
+        adjusted = larger(entry["multiplier"] + multiplier, node.adjusted[entry["leaf"]])
+        node.adjusted[entry["leaf"]] = adjusted
         entry["multiplier"] = larger(multiplier, _LEAST_MULTIPLIER)
+    if start["has_sets"]:
+        _equalise(node.entries[start["entry"] : stop["entry"]])
     return taken
+
+
+@subkernel
+def _equalise(entries: np.ndarray) -> None:
+    """Give all the entries of one leaf the greatest of their multipliers."""
+    for backwards in range(2):
+        highest, previous = DEAD, -1
+        for i in range(len(entries)):
+            entry = entries[unsigned(len(entries) - 1 - i if backwards else i)]
+            highest = larger(entry["multiplier"], highest if entry["leaf"] == previous else DEAD)
+            entry["multiplier"], previous = highest, entry["leaf"]
 
 
 _LEAST_MULTIPLIER = -1e300  # A dead leaf's, which must be finite so that it can be taken off again.

@@ -8,6 +8,7 @@ from treeopt.search.compact import BRANCH, Compaction, new_compaction
 from treeopt.search.goal import GOAL
 from treeopt.search.messages.branching import Branching, new_branching
 from treeopt.search.messages.constrained import Constrained, new_constrained
+from treeopt.search.messages.pairs import Pairs, new_pairs
 from treeopt.search.messages.passing import Messages, new_messages
 from treeopt.search.node import INDEX, MARK, Node, empty_node, record
 from treeopt.search.rows import ScaledRows
@@ -51,10 +52,11 @@ class Scratch(NamedTuple):
     pool: Node
     compaction: Compaction
     messages: Messages
+    pairs: Pairs
     branching: Branching
     chosen: np.ndarray  # (axes,) the most promising slot
     by_score: np.ndarray  # (scores,) in turn an input's scores, and the allowances of `fix_leaves`
-    is_outside: np.ndarray  # (leaves,) whether the chosen slots miss it
+    misses: np.ndarray  # (leaves,) on how many axes the chosen slots miss it
 
 
 def _new_stack(largest: Node, pool: Node) -> Stack:
@@ -74,10 +76,11 @@ def _new_scratch(largest: Node, copies: float, most_segments: int) -> Scratch:
         pool,
         new_compaction(largest),
         new_messages(largest, most_slots, most_segments),
+        new_pairs(largest),
         new_branching(largest),
         np.empty(len(largest.axes), INDEX),
         np.empty(len(largest.decided)),
-        np.empty(len(largest.leaves), bool),
+        np.empty(len(largest.leaves), np.int32),
     )
 
 
