@@ -21,7 +21,7 @@ nav:
       - Numerics: numerics.md
       - Reference: reference.md
   - Benchmarks:
-      - Performance: performance.md
+      - Performance: benchmarks/performance.md
       - Model size: benchmarks/size-study.md
       - Near and tolerance: benchmarks/near-and-tolerance.md
       - Many contexts, profiles and fronts: benchmarks/exploring.md

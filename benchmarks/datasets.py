@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 # Nothing in treeopt was tuned on these.
-HELD_OUT = {"ames_housing", "aqsoldb_atompairs", "california_housing"}
+HELD_OUT = {"ailerons", "ames_housing", "aqsoldb_atompairs", "california_housing"}
 # These have over a hundred features.
 WIDE = {
     "aqsoldb_atompairs",
