@@ -67,7 +67,7 @@ def test_docstring_examples_give_what_they_show():
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: treeopt\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = re.findall(r"^::: treeopt\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)
     assert sorted(listed) == sorted(treeopt.__all__)
 
 

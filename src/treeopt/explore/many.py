@@ -29,6 +29,8 @@ def optimize_many(
 ) -> pd.DataFrame:
     """Optimize once for each row of a table: the row fixes its columns, and the rest is decided.
 
+    A row gets the value of ``optimize(objective, fixed=row)``, and its inputs unless several tie.
+
     Parameters
     ----------
     objective : fitted model, Ensemble or expression

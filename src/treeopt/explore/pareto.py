@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class Front(list[Result]):
     """A list of `Result`, from the best value of the first objective to the best of the second.
 
-    Each result's `value` is that of the first objective.
+    Each result's `value` is that of the first objective, and its `status` is optimal only if no
+    limit cut its solves short. Values count as equal within 1e-9 of their range along the front.
 
     Attributes
     ----------

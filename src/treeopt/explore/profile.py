@@ -97,6 +97,10 @@ def profile(
 
     Unlike a partial dependence, which averages over the other features, a profile chooses them.
 
+    One solve proves up to 64 cells. Each cell takes a solve of its own with a nonlinear term, a
+    probability among more than two classes, a `tolerance` or outlying leaves, and in a profile
+    that is not stepwise.
+
     Parameters
     ----------
     objective : fitted model, Ensemble or expression

@@ -40,6 +40,9 @@ def allocate(
 
     A constraint on a `total` ties the rows together. Any other holds for each row.
 
+    It is quickest where the chosen features have at most 10,000 combinations of cells, and none is
+    derived or has a `tolerance`. Otherwise `solver` solves each row several times.
+
     Parameters
     ----------
     objective : fitted model, Ensemble or expression

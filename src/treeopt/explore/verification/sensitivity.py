@@ -31,6 +31,8 @@ def sensitivity(
 ) -> Sensitivity:
     """Find the greatest change in a prediction between inputs that differ only in some features.
 
+    Changes of a probability that are within 1e-9 of each other, as a share, count as equal.
+
     Parameters
     ----------
     model : fitted model or Ensemble
