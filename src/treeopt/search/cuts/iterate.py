@@ -17,7 +17,6 @@ from treeopt.search.cuts.rows import (
     empty_rows,
     find_slacks,
     stack_rows,
-    take_rows,
     tidy_rows,
 )
 
@@ -160,7 +159,7 @@ class Iterate:
     def _drop_slack_cuts(self) -> None:
         kept = (self.multiplier > 0) | (self._slack < _TIGHT)
         kept[: self._n_fixed] = True
-        self.cuts = take_rows(self.cuts, kept[self._n_fixed :])
+        self.cuts = stack_rows([self.cuts], [np.flatnonzero(kept[self._n_fixed :])])
         self.multiplier, self._slack = self.multiplier[kept], self._slack[kept]
 
     def snapshot(self) -> Snapshot:

@@ -2,16 +2,9 @@
 
 import numpy as np
 
-from treeopt.search.cuts.rows import (
-    VIOLATED,
-    RunRows,
-    empty_rows,
-    find_slacks,
-    stack_rows,
-    take_rows,
-)
+from treeopt.search.cuts.rows import VIOLATED, RunRows, empty_rows, find_slacks, stack_rows
 
-_ROUNDS = 40
+_BATCHES, _ROUNDS_PER_BATCH = 5, 9
 
 
 class CutPool:
@@ -21,18 +14,24 @@ class CutPool:
     """
 
     def __init__(self) -> None:
-        self._batches: list[RunRows] = []
-        self._recent: list[RunRows] = []
+        self._batches, self._rounds = [empty_rows(0, 0)], 0
 
     def add(self, cuts: RunRows) -> None:
-        self._batches = [*self._batches[1 - _ROUNDS :], cuts]
+        batches, self._rounds = self._batches, self._rounds + 1
+        if self._rounds % _ROUNDS_PER_BATCH:
+            self._batches = [*batches[:-1], stack_rows([batches[-1], cuts])]
+        else:
+            self._batches = [*batches[1 - _BATCHES :], cuts]
 
     def violated(self, point: np.ndarray, most_rows: int) -> tuple[RunRows, float]:
         """The cuts that the point violates most, and the work."""
-        cuts = stack_rows([empty_rows(0, 0), *self._batches])
-        slack = np.empty(len(cuts.limit))
-        find_slacks(cuts, point, slack)
-        least = VIOLATED
-        if np.count_nonzero(slack < -least) > most_rows:
-            least = -np.partition(slack, most_rows)[most_rows]
-        return take_rows(cuts, slack < -least), 50 + 0.003 * len(cuts.runs)
+        batches = self._batches
+        slacks = [np.empty(len(batch.limit)) for batch in batches]
+        for batch, slack in zip(batches, slacks, strict=True):
+            find_slacks(batch, point, slack)
+        violated = np.concatenate([slack[slack < -VIOLATED] for slack in slacks])
+        limit = -VIOLATED
+        if len(violated) > most_rows:
+            limit = np.partition(violated, most_rows)[most_rows]
+        cuts = stack_rows(batches, [np.flatnonzero(slack < limit) for slack in slacks])
+        return cuts, 50 + 0.002 * sum(len(batch.runs) for batch in batches)

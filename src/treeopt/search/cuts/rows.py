@@ -29,19 +29,27 @@ def first_rows(rows: RunRows, count: int) -> RunRows:
     return RunRows(rows.start[: count + 1], rows.runs[: rows.start[count]], rows.limit[:count])
 
 
-def stack_rows(parts: list[RunRows]) -> RunRows:
-    offsets = np.cumsum([0, *(len(part.runs) for part in parts)], dtype=np.int32)
-    starts = [part.start[:-1] + offset for part, offset in zip(parts, offsets, strict=False)]
-    _, runs, limits = zip(*parts, strict=True)
-    return RunRows(
-        np.concatenate([*starts, offsets[-1:]]), np.concatenate(runs), np.concatenate(limits)
-    )
+def stack_rows(parts: list[RunRows], chosen: list[np.ndarray] | None = None) -> RunRows:
+    """The parts' rows, or those of each with the `chosen` indices, one after the other."""
+    chosen = chosen or [np.arange(len(part.limit)) for part in parts]
+    stacked = empty_rows(sum(map(len, chosen)), sum(len(part.runs) for part in parts))
+    count = 0
+    for part, own in zip(parts, chosen, strict=True):
+        count = _append_rows(part, own, stacked, count)
+    return first_rows(stacked, count)
 
 
-def take_rows(rows: RunRows, chosen: np.ndarray) -> RunRows:
-    sizes = np.diff(rows.start)
-    start = np.append(0, np.cumsum(sizes[chosen])).astype(np.int32)
-    return RunRows(start, rows.runs.compress(np.repeat(chosen, sizes), axis=0), rows.limit[chosen])
+@lean_kernel
+def _append_rows(rows: RunRows, chosen: np.ndarray, stacked: RunRows, count: int) -> int:
+    source, runs, size = rows.runs, stacked.runs, np.uint32(stacked.start[count])
+    for row in chosen:
+        for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
+            for field in range(3):
+                runs[np.uint32(size), field] = source[run, field]
+            size += np.uint32(1)
+        stacked.limit[count], stacked.start[count + 1] = rows.limit[row], size
+        count += 1
+    return count
 
 
 def tidy_rows(rows: RunRows, alive: np.ndarray, n_leaves: int) -> RunRows:
