@@ -6,12 +6,8 @@ import harness
 from harness import Stopwatch, figure
 from search import maximum
 
-SECONDS = [
-    ("xgb:cpu_act:6:200", 120),
-    ("xgb:solubility:6:500", 120),
-    ("ox2:6:350", 60),
-    ("ox2:6:350", 600),
-]
+SECONDS = [("xgb:solubility:6:500", 120), ("ox2:6:350", 600)]
+RUNS = 3
 
 
 def main() -> None:
@@ -20,15 +16,15 @@ def main() -> None:
     options = parser.parse_args()
     stopwatch = Stopwatch(options)
 
-    def row(name: str, limit: float) -> list[object]:
+    def row(name: str, limit: float, run: int) -> list[object]:
         task = partial(maximum, options.data, name)
-        timing = stopwatch.time(f"{name}, {limit} s", task, "treeopt", limit)
+        timing = stopwatch.time(f"{name}, run {run}", task, "treeopt", limit)
         numbers = f"{timing.value:.4f}", f"{timing.bound:.4f}", figure(timing.megabytes)
         return [f"`{name}`", limit, timing, *numbers]
 
     cases = [case for case in SECONDS if harness.selected([case[0]], options)]
     header = ["Model", "Limit, s", "Seconds to a proof", "Value", "Bound", "Peak MB"]
-    harness.print_table(header, [row(*case) for case in cases])
+    harness.print_table(header, [row(*case, run) for case in cases for run in range(RUNS)])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ learning rate of 0.1. The libraries are xgb, lgbm, hgb, rf and catboost. The opt
 
 `table:DATASET:KIND` is fitted on the numeric columns, with a standardised target. A kind is a
 library with its defaults, or `xgb1000` or `lgbm1000` for 1000 trees at a learning rate of 0.03.
+`file:NAME` is the LightGBM model `models/NAME.txt.gz`.
 
     python benchmarks/models.py DATA [NAME...]    # fit ahead of time
 """
@@ -95,7 +96,9 @@ def load(folder: Path | str, name: str) -> Any:
     """The fitted model of that name."""
     library, *rest = name.split(":")
     if library == "ox2":
-        return _ox2(Path(folder), *map(int, rest))
+        return _booster(Path(folder, "ox2", f"levels{rest[0]}.txt.gz"), int(rest[1]))
+    if library == "file":
+        return _booster(Path(folder, "models", f"{rest[0]}.txt.gz"))
     path = CACHE / f"{name.replace(':', '-')}.pickle"
     if not path.exists():
         model = (
@@ -116,10 +119,10 @@ def is_wide(name: str) -> bool:
     return name.startswith("ox2:") or name.split(":")[1] in datasets.WIDE
 
 
-def _ox2(folder: Path, levels: int, trees: int) -> Any:
+def _booster(path: Path, trees: int | None = None) -> Any:
     from lightgbm import Booster
 
-    text = gzip.decompress((folder / "ox2" / f"levels{levels}.txt.gz").read_bytes()).decode()
+    text = gzip.decompress(path.read_bytes()).decode()
     return Booster(model_str=Booster(model_str=text).model_to_string(num_iteration=trees))
 
 
