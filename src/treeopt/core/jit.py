@@ -89,9 +89,6 @@ def subkernel(function: Function) -> Function:
     return _compiled(function, _LEAN | {"no_cpython_wrapper": True, "forceinline": True})
 
 
-inlined = subkernel  # for one that does little but call others
-
-
 class _NotCompiled(Exception):
     """A kernel was called that is not in the cache, and there is no time to compile it."""
 
