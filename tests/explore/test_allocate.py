@@ -20,7 +20,7 @@ from support.seeds import seed_count
 
 import treeopt
 from treeopt import feature, prediction, total
-from treeopt.explore.allocate import table
+from treeopt.explore.allocate import offers
 from treeopt.explore.allocate.offers import Offers
 
 SEEDS = seed_count(6)
@@ -62,7 +62,7 @@ ROW_LIMITS = [
 def method(request, monkeypatch):
     """Small problems would all be listed in a table, so half the tests forbid that."""
     if request.param == "solves":
-        monkeypatch.setattr(table, "MOST_ENTRIES", 0)
+        monkeypatch.setattr(offers, "MOST_ENTRIES", 0)
     return request.param
 
 
@@ -192,7 +192,7 @@ def test_an_equality_is_met_before_any_row_is_listed(monkeypatch):
     (model, data), tv = campaign(), feature("tv")
     contexts, options = data[["size", "web"]][:12], {"data": data, "constraints": total(tv) == 27.7}
     best = treeopt.allocate(model, contexts, **options).value
-    monkeypatch.setattr(table, "MOST_ENTRIES", 0)
+    monkeypatch.setattr(offers, "MOST_ENTRIES", 0)
     monkeypatch.delattr(Offers, "near_best")
     plan = treeopt.allocate(model, contexts, gap=0.02, **options)
     assert plan.to_frame()["tv"].sum() == pytest.approx(27.7, rel=1e-12)
@@ -376,6 +376,13 @@ def test_a_row_without_an_input_is_named(method):
     constraints = [feature("spend") >= feature("cost"), total(feature("spend")) <= 99]
     with pytest.raises(treeopt.InfeasibleError, match="row 'Åbo' of `contexts`"):
         treeopt.allocate(terms["sales"].expression, contexts, data=data, constraints=constraints)
+
+
+def test_rows_that_all_lie_outside_the_bounds_are_named():
+    model, data = campaign()
+    contexts, enough = data[["size", "web"]][:3].assign(size=99), total(model) >= 1
+    with pytest.raises(treeopt.InfeasibleError, match="rows 0, 1"):
+        treeopt.allocate(model, contexts, data=data, bounds={"size": (0, 9)}, constraints=enough)
 
 
 def test_a_missing_coefficient_is_named(method):

@@ -12,8 +12,8 @@ from sklearn.ensemble import GradientBoostingRegressor
 from support.grid_oracle import KINDS, Interrupting, grid
 
 import treeopt
-from treeopt import feature, total
-from treeopt.explore.allocate.table import MOST_ENTRIES
+from treeopt import feature, prediction, total
+from treeopt.explore.allocate.offers import MOST_ENTRIES
 from treeopt.problem.solver import FromScratch
 
 
@@ -89,6 +89,29 @@ def test_a_context_column_may_appear_in_expressions_alone(shop):
     frame = treeopt.optimize_many(profit, contexts, data=data)
 
     check_against_loop(frame, profit, contexts, data=data)
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda price, sold: (price - 2) * sold,
+        lambda price, sold: np.sqrt(price) * sold - price**2,  # best inside a cell
+    ],
+    ids=["product", "curve"],
+)
+def test_nonlinear_rows_match_enumeration(shop, gain):
+    model, data, contexts = shop
+    contexts, price, sold = contexts.drop(columns="price"), feature("price"), prediction(model)
+    limits = {"bounds": {"price": (1, 9)}, "step": {"price": 0.125}}
+    limits["constraints"] = [price * sold >= 60]
+
+    frame = treeopt.optimize_many(gain(price, sold), contexts, data=data, **limits)
+
+    prices = np.arange(1, 9.01, 0.125)[:, None]
+    demand = np.array([model.predict(contexts.assign(price=p)[data.columns]) for (p,) in prices])
+    values = np.where(prices * demand >= 60, gain(prices, demand), np.nan)
+    np.testing.assert_allclose(frame["value"], np.fmax.reduce(values), rtol=1e-6)
+    assert set(frame["status"]) == {"optimal", "infeasible"}
 
 
 def test_scenarios_add_up(shop):
@@ -287,7 +310,7 @@ def test_a_cluster_gives_the_same_plan(shop, client, most_entries, monkeypatch):
         return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
     alone, before = treeopt.allocate(model, contexts, data=data, constraints=budget), tasks_done()
-    monkeypatch.setattr("treeopt.explore.allocate.table.MOST_ENTRIES", most_entries)
+    monkeypatch.setattr("treeopt.explore.allocate.offers.MOST_ENTRIES", most_entries)
     with joblib.parallel_config(backend="dask"):
         plan = treeopt.allocate(model, contexts, data=data, constraints=budget)
     assert tasks_done() > before

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from treeopt.core.run import Status
+from treeopt.explore.allocate.tabulated import tabulated
 from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.chunks.pool import Pool
 from treeopt.explore.chunks.worker import Worker
@@ -80,7 +81,8 @@ def optimize_many(
             table.status[:] = CODES[Status.INFEASIBLE]
         else:
             pool = Pool(series, rows, n_jobs, options.get("threads"))
-            worker = Worker(series.prepare(rows.task), rows.held, pool.run, series.each)
+            prepared = tabulated(series.prepare(rows.task), rows)
+            worker = Worker(prepared, rows.held, pool.run, series.each)
             pool.fill(table, worker, in_batches=series.each > 0)
     if table is None:
         return series.finish(None)

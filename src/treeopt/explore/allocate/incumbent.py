@@ -6,14 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.core.tolerances import FLOAT32_ROUNDING, SOLVER_FEASIBILITY, WIDEST_TIE
-from treeopt.errors import SolverError
 from treeopt.explore.allocate.affine import features_of
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.totals import Side
 from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.series import Batches
 from treeopt.explore.table import differs
-from treeopt.solve.answers import check_points
 
 
 class CheckedPlan(NamedTuple):
@@ -67,10 +65,7 @@ class Incumbent:
 
     def _check(self, row: np.ndarray, varying: np.ndarray) -> None:
         rows, last = self._rows, self._last
-        x = rows.inputs(self._contexts.encoded(row), varying)
-        checked = check_points(rows.task, rows.located(x), held=np.union1d(rows.held, rows.named))
-        for message in checked.misread.values():
-            raise SolverError(message)
+        checked = rows.checked(self._contexts.encoded(row), varying)
         x = checked.points.x
         fields = varying, x[:, rows.decided], checked.value, rows.points(row, x).value
         for whole, part in zip(last, (*fields, checked.is_valid), strict=True):

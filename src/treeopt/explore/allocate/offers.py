@@ -22,7 +22,8 @@ from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 from treeopt.model.labels import listing
 from treeopt.problem.cells import locate
 
-_TABLE_BYTES = 400e6
+MOST_ENTRIES = 10_000  # in one row's table; beyond this, solving it many times is quicker
+_ALL_ENTRIES, _TABLE_BYTES = 100_000_000, 400e6
 _LISTING_CHUNK = 16
 
 
@@ -109,7 +110,7 @@ class Offers:
 
     def _fill_table(self) -> bool:
         count, parts, size = len(self._every), [], 0
-        if (table := CellTable.of(self._rows, count)) is None:
+        if (table := CellTable.of(self._rows, min(MOST_ENTRIES, _ALL_ENTRIES / count))) is None:
             return False
         n_chunks = math.ceil(count / table.chunk_size)
         with closing(self._ask(table, CellTable.pieces, self._every, table.chunk_size)) as answers:

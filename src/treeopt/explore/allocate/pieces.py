@@ -20,6 +20,11 @@ class Pieces(NamedTuple):
     error: np.ndarray  # (pieces, formulas) by how much the affine function may be too high
 
     @classmethod
+    def empty(cls, varying: int, moving: int, formulas: int) -> "Pieces":
+        shapes = (varying,), (moving,), (formulas,), (formulas, moving), (formulas,)
+        return cls(np.empty(0, np.int32), *(np.empty((0, *shape)) for shape in shapes))
+
+    @classmethod
     def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
         whole = cls(*map(np.concatenate, zip(*parts, strict=True)))
         if (whole.row[1:] >= whole.row[:-1]).all():

@@ -11,7 +11,7 @@ from treeopt.compiler.linked import output_at
 from treeopt.compiler.presolve import apply_as_bounds
 from treeopt.compiler.rows import row_limit
 from treeopt.compiler.ties import computed
-from treeopt.errors import InputError
+from treeopt.errors import InputError, SolverError
 from treeopt.explore.allocate.affine import Affine, Boxes, features_of
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.totals import Side
@@ -20,6 +20,7 @@ from treeopt.expressions.constraints import Constraint
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import scores_at
 from treeopt.problem.structure import Points, Problem
+from treeopt.solve.answers import Checked, check_points
 from treeopt.solve.task import Task
 
 
@@ -130,6 +131,14 @@ class RowProblem:
 
     def located(self, x: np.ndarray) -> Points:
         return Points(locate(self.problem.cells, np.arange(x.shape[1]), x), x)
+
+    def checked(self, held: np.ndarray, varying: np.ndarray) -> Checked:
+        """What the models make of some inputs. Only features that no formula reads are tidied."""
+        points = self.located(self.inputs(held, varying))
+        checked = check_points(self.task, points, held=np.union1d(self.held, self.named))
+        for message in checked.misread.values():
+            raise SolverError(message)
+        return checked
 
     def points(self, row: np.ndarray, x: np.ndarray) -> Pieces:
         """Whole inputs as pieces, with their criteria alone."""

@@ -18,8 +18,6 @@ from treeopt.problem.forest import nearest_run
 from treeopt.problem.structure import Forest, Splits
 from treeopt.solve.answers import meets
 
-MOST_ENTRIES = 10_000  # of one row; beyond this, solving it many times is quicker
-_ALL_ENTRIES = 100_000_000
 _FEW_MULTIPLES = 256
 _CHUNK_ENTRIES = 1 << 16
 
@@ -50,8 +48,8 @@ class CellTable:
         self._along = axes[order[-1]].cell
 
     @classmethod
-    def of(cls, rows: RowProblem, n_rows: int) -> "CellTable | None":
-        """The table, unless it is too large.
+    def of(cls, rows: RowProblem, most_entries: float) -> "CellTable | None":
+        """The table, unless it has more entries than this.
 
         Under tolerances each entry would need a solve, and the cell of a derived feature is not
         free to choose.
@@ -61,13 +59,10 @@ class CellTable:
         if any({tie.feature, *tie.formula.features} & {*rows.varying} for tie in rows.task.ties):
             return None
         # Where a row's own limits couple its features, single values spare cutting the boxes.
-        for splits_cells in (
-            len(rows.moving) > 1 and len(rows.formulas) > len(rows.criteria),
-            False,
-        ):
+        is_coupled = len(rows.moving) > 1 and len(rows.formulas) > len(rows.criteria)
+        for splits_cells in (is_coupled, False):
             axes = [_axis(rows, feature, splits_cells) for feature in rows.varying.tolist()]
-            size = math.prod(len(axis.cell) for axis in axes)
-            if size <= MOST_ENTRIES and size * n_rows <= _ALL_ENTRIES:
+            if math.prod(len(axis.cell) for axis in axes) <= most_entries:
                 return cls(rows, axes)
         return None
 
@@ -79,6 +74,8 @@ class CellTable:
         if rows.task.ties:
             is_open[is_open] = self._are_tied(chunk.values[is_open])
         held, count = chunk.values[is_open], int(is_open.sum())
+        if not count:  # Some models refuse to predict no rows.
+            return Pieces.empty(len(rows.varying), n_moving, len(rows.criteria))
         row = chunk.rows[is_open].astype(np.int32).repeat(self._size)
         low, high = np.tile(self._low, (count, 1)), np.tile(self._high, (count, 1))
         x = rows.inputs(held.repeat(self._size, axis=0), np.clip(0.0, low, high))

@@ -48,7 +48,7 @@ class Contexts:
         table = Table(contexts, "contexts")
         names = table.names if columns is None else as_names(columns)
         statement = read(held=(table, names))
-        space = statement.space
+        space, self.objective = statement.space, statement.expression
         keys = _column_keys(table, names, space)
         found = {position: space.find(key) for position, key in enumerate(keys)}
         used = {position: index for position, index in found.items() if index is not None}
