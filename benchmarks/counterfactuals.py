@@ -353,6 +353,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    treeopt.precompile()  # Only a hard row needs some kernels, so a first call would not load them.
     run_parts({"radii": radii, "nearest": nearest, "table": table}, options)
 
 
