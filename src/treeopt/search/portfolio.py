@@ -25,6 +25,22 @@ _SETUP_WORK, _SETUP_WORK_PER_ENTRY = 500.0, 0.1
 # to leave them a fifth of the work. Stuck cuts have a fixed lead, which gives them a quarter.
 _MOST_LEAD, _MOST_CONSTRAINED_LEAD, _STUCK_LEAD = 100.0, 1.6, 0.7
 _STUCK = 0.02  # Cuts are stuck if doubling their work closes less than this share of their gap.
+# Without constraints, messages that are this slow keep only a part of a long head start.
+_SLOW, _KEPT_PART, _LONG = 0.3, 0.25, 150_000.0
+
+
+class _Pace:
+    """How far a tree's bound fell, as a share of the gap left, while its work last doubled."""
+
+    def __init__(self) -> None:
+        self._work, self._bound, self._share = 0.0, np.inf, np.inf
+
+    def of(self, frontier: Frontier, target: float, least_work: float) -> float:
+        if frontier.work > 2 * self._work + least_work:
+            bound = frontier.bound()
+            self._share = (self._bound - bound) / (bound - target) if bound > target else np.inf
+            self._work, self._bound = frontier.work, bound
+        return self._share
 
 
 class Portfolio:
@@ -38,8 +54,7 @@ class Portfolio:
         self._has_branched = False
         self._cuts_root: tuple[Node, float] | None = None  # with its bound, until cuts start
         self._head_start = 0.0
-        self._last_check = (0.0, np.inf)  # the cuts' work and bound
-        self._cuts_are_stuck = False
+        self._messages_pace, self._cuts_pace = _Pace(), _Pace()
 
     @property
     def work(self) -> float:
@@ -54,18 +69,15 @@ class Portfolio:
 
     def by_priority(self) -> list[Frontier]:
         """Work is shared inversely to the cube of each tree's gap, so the leader gets most."""
-        if self._cuts_root and self.messages.work >= self._head_start:
+        if self._cuts_root and self._is_head_start_over():
             self._start_cuts(*self._cuts_root)
         messages, cuts, target = self.messages, self.cuts, self._shared.incumbent.target
         if cuts is None:
             return self.frontiers
-        bound, (checked_work, checked_bound) = cuts.bound(), self._last_check
-        if cuts.work > 2 * checked_work + self._head_start:
-            self._cuts_are_stuck = checked_bound - bound < _STUCK * (bound - target)
-            self._last_check = cuts.work, bound
-        lead = (messages.bound() - target) / max(bound - target, 1e-300)
+        is_stuck = self._cuts_pace.of(cuts, target, self._head_start) < _STUCK
+        lead = (messages.bound() - target) / max(cuts.bound() - target, 1e-300)
         most = _MOST_LEAD if self._shared.standard.is_unconstrained else _MOST_CONSTRAINED_LEAD
-        lead = _STUCK_LEAD if self._cuts_are_stuck else min(max(lead, 0.0), most)
+        lead = _STUCK_LEAD if is_stuck else min(max(lead, 0.0), most)
         return [messages, cuts] if messages.work * lead**3 <= cuts.work else [cuts, messages]
 
     def plan_cuts(self, children: Sequence[Branch]) -> None:
@@ -83,6 +95,12 @@ class Portfolio:
             work += _WORK_PER_LINK * len(self._shared.axes.links)
             work += _WORK_PER_ROW * (len(standard.weights) - 1)
             self._head_start = self.messages.work + work
+
+    def _is_head_start_over(self) -> bool:
+        pace = self._messages_pace.of(self.messages, self._shared.incumbent.target, 0.0)
+        work = self.messages.work
+        is_slow = pace < _SLOW and work > _LONG and self._shared.standard.is_unconstrained
+        return work >= self._head_start * (_KEPT_PART if is_slow else 1.0)
 
     def _start_cuts(self, node: Node, bound: float) -> None:
         self._cuts_root, root = None, compacted(node)
