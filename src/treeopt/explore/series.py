@@ -26,6 +26,10 @@ _BATCH_SECONDS = 0.1
 _BATCH_ENTRIES = 1 << 22  # points times cells, which bounds the memory that decoding takes
 
 
+class Stopped(Exception):
+    """A limit came in the middle of a step that has no partial result."""
+
+
 class Series:
     """The solves of one call.
 

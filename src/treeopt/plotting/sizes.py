@@ -19,10 +19,10 @@ def plot_sizes(
 
     `study` has the columns of a size study, and `chosen` is the row to mark.
     """
+    ax = axes(ax, 8.5, 4.8)  # first, since it says how to get matplotlib
     from matplotlib.lines import Line2D
     from matplotlib.ticker import LogLocator
 
-    ax = axes(ax, 8.5, 4.8)
     colours = {model: f"C{i}" for i, model in enumerate(study["model"].unique())}
     styles = dict(zip(study["solver"].unique(), cycle(_STYLES)))
     for (model, solver), rows in study.groupby(["model", "solver"], sort=False):

@@ -17,7 +17,7 @@ from treeopt.explore.allocate.table import CellTable
 from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.chunks.pool import Broadcast, Method, Pool
 from treeopt.explore.chunks.worker import Worker
-from treeopt.explore.series import Batches, Series
+from treeopt.explore.series import Batches, Series, Stopped
 from treeopt.explore.table import CODES, PENDING, STATUSES, AnswerTable
 from treeopt.model.labels import listing
 from treeopt.problem.cells import locate
@@ -25,10 +25,6 @@ from treeopt.problem.cells import locate
 MOST_ENTRIES = 10_000  # in one row's table; beyond this, solving it many times is quicker
 _ALL_ENTRIES, _TABLE_BYTES = 100_000_000, 400e6
 _LISTING_CHUNK = 16
-
-
-class Stopped(Exception):
-    """A limit came before every row had answered. The series has the status."""
 
 
 class Offers:

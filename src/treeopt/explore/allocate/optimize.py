@@ -11,14 +11,14 @@ import numpy as np
 
 from treeopt.core.run import Status
 from treeopt.errors import InputError, NoSolutionError, SolverError
-from treeopt.explore.allocate.offers import Offers, Stopped
+from treeopt.explore.allocate.offers import Offers
 from treeopt.explore.allocate.plan import Plan, totals_frame
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.search import PlanSearch
 from treeopt.explore.allocate.totals import row_objective, sides_of, split_constraints
 from treeopt.explore.chunks.contexts import Contexts
 from treeopt.explore.chunks.pool import Pool
-from treeopt.explore.series import Series
+from treeopt.explore.series import Series, Stopped
 from treeopt.explore.table import CODES, AnswerTable
 from treeopt.expressions.functions import as_constraints, as_expression
 from treeopt.model.table import Table

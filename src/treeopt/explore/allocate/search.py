@@ -25,14 +25,14 @@ from treeopt.explore.allocate.incumbent import Incumbent
 from treeopt.explore.allocate.knapsack import pick_points
 from treeopt.explore.allocate.menu import Menu
 from treeopt.explore.allocate.merging import is_within, merged
-from treeopt.explore.allocate.offers import Offers, Stopped
+from treeopt.explore.allocate.offers import Offers
 from treeopt.explore.allocate.picking import Picked, Picker
 from treeopt.explore.allocate.pieces import Pieces
 from treeopt.explore.allocate.prices import Pricer
 from treeopt.explore.allocate.rows import RowProblem
 from treeopt.explore.allocate.totals import Side, out_of_reach
 from treeopt.explore.chunks.contexts import Contexts
-from treeopt.explore.series import Series
+from treeopt.explore.series import Series, Stopped
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the pieces to pick from, and of the solves for listing a row
 _TRIAL_NODES = 1000  # for a pick that cannot end in a proof

@@ -7,7 +7,7 @@ from treeopt.compiler.resolver import Resolver
 from treeopt.explore.counterfactuals.moves import Moves
 from treeopt.explore.counterfactuals.nearest import Nearest
 from treeopt.explore.counterfactuals.question import ANY_CLASS, Question
-from treeopt.explore.counterfactuals.sloped import Sloped
+from treeopt.explore.counterfactuals.row_by_row import RowByRow
 from treeopt.expressions.constraints import Constraint
 from treeopt.problem.solver import Solver
 from treeopt.solve.task import Task
@@ -31,7 +31,7 @@ class Finders:
         self._latest = own, self._finder(own, self._laid_out)
         self.n_cells = self._laid_out.moves.n_cells if self._laid_out else 1
 
-    def of(self, own: int) -> Nearest | Sloped:
+    def of(self, own: int) -> Nearest | RowByRow:
         latest = self._latest
         if latest[0] != own:
             ensemble = self._question.fitted.ensemble
@@ -62,12 +62,12 @@ class Finders:
             return None
         return _LaidOut(task, Moves(self._question, task))
 
-    def _finder(self, own: int, laid_out: _LaidOut | None) -> Nearest | Sloped:
+    def _finder(self, own: int, laid_out: _LaidOut | None) -> Nearest | RowByRow:
         question, rivals = self._question, self._rivals(own)
         shared = question.opened.constraints
         if laid_out is None:
             choices = [shared] if own == ANY_CLASS else [[*shared, rival] for rival in rivals]
-            return Sloped(question, choices, self._solver)
+            return RowByRow(question, choices, self._solver)
         task, moves = laid_out
         resolver = task.layout.resolver
         required = [r for constraint in shared for r in resolver.requirements(constraint)]

@@ -89,9 +89,8 @@ class Nearest:
         for row in np.flatnonzero(is_open & is_thorough):
             rows, before = np.array([row]), bracket.upper[row]
             status = self._narrow_alone(bracket, rows, run)
-            if bracket.upper[row] < before and not self._write_inputs(
-                bracket, rows, origins, table, run
-            ):
+            is_better = bracket.upper[row] < before
+            if is_better and not self._write_inputs(bracket, rows, origins, table, run):
                 raise SolverError(
                     "The model's own predict differs between two inputs that reach the same leaves "
                     "as treeopt read them, so no result is returned. Please report this."
@@ -149,10 +148,9 @@ class Nearest:
         if not self._is_sum:
             bracket.lower[rows, target] = bracket.next_cost(rows, limit)
             return
-        beyond = limit + self._step
         # A budget that pays for the dearest cell in every feature is as good as none.
         is_ample = bracket.next_cost(rows, limit / self._n_features) == np.inf
-        bracket.lower[rows, target] = np.where(is_ample, np.inf, beyond)
+        bracket.lower[rows, target] = np.where(is_ample, np.inf, limit + self._step)
 
     def _narrow_alone(self, bracket: Bracket, rows: np.ndarray, run: Run) -> Status:
         """Close one row's bracket by full solves, unless a limit comes first."""

@@ -6,6 +6,7 @@ from treeopt.compiler.formulas import Evaluator
 from treeopt.core.clock import Clock
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SUM_ROUNDING
+from treeopt.explore.series import Stopped
 from treeopt.explore.window.linear import widest_corner
 from treeopt.problem.bounds import feature_tops
 from treeopt.problem.cells import allowed_extent
@@ -15,10 +16,6 @@ from treeopt.solve.answers import meets
 from treeopt.solve.nonlinear.adversary import NonlinearAdversary
 from treeopt.solve.nonlinear.followers import Followers
 from treeopt.solve.task import Task
-
-
-class OutOfTimeError(Exception):
-    """The clock ran out before a box was known to be safe or not."""
 
 
 class Judge:
@@ -111,7 +108,7 @@ class Judge:
             if found.status == Status.INFEASIBLE or found.value > constant:
                 return found.status == Status.INFEASIBLE
             if found.status not in (Status.OPTIMAL, Status.GAP_LIMIT):
-                raise OutOfTimeError
+                raise Stopped
         assert found.point is not None
         cells, cell = self.problem.cells, found.point.cell
         x = np.clip(found.point.x, cells.low[cell], cells.high[cell])

@@ -94,9 +94,8 @@ class Placing:
         low, high = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
         spare = self._kinds.steps.size / 2  # snapped away again; it absorbs rounding
         low[free] = (self._most - lengths - spare)[free]
-        high[free] = np.minimum(self._least, np.maximum(self.high - lengths + spare, self.low))[
-            free
-        ]
+        top = np.maximum(self.high - lengths + spare, self.low)
+        high[free] = np.minimum(self._least, top)[free]
         feature = cell_features(cells)
         allowed = ~(np.isin(feature, free) & np.isnan(cells.low))
         for index, value in self._around.items():

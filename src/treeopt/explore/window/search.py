@@ -14,8 +14,8 @@ from treeopt.core.clock import Clock
 from treeopt.core.run import Status
 from treeopt.core.tolerances import WIDTH_RESOLUTION
 from treeopt.errors import InputError
-from treeopt.explore.series import Series
-from treeopt.explore.window.judge import Judge, OutOfTimeError
+from treeopt.explore.series import Series, Stopped
+from treeopt.explore.window.judge import Judge
 from treeopt.explore.window.placing import Placing
 from treeopt.explore.window.result import Window
 from treeopt.explore.window.widening import SafeBox
@@ -119,7 +119,7 @@ class _WidthSearch:
             if series.status != Status.INTERRUPTED:
                 self._best.widen(_COARSE_GROWTH)
                 self._best.add_choices()
-        except OutOfTimeError:
+        except Stopped:
             series.note(Status.TIME_LIMIT)
 
     def result(self) -> Window:

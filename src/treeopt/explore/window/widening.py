@@ -6,7 +6,8 @@ import numpy as np
 
 from treeopt.compiler.ties import computed, span_of
 from treeopt.core.clock import Clock
-from treeopt.explore.window.judge import Judge, OutOfTimeError
+from treeopt.explore.series import Stopped
+from treeopt.explore.window.judge import Judge
 from treeopt.explore.window.linear import widest_corner
 from treeopt.problem.cells import allowed_extent, cell_mask, locate
 from treeopt.problem.structure import Points
@@ -144,7 +145,7 @@ class SafeBox:
     def _move(self, feature: int, side: int, target: float) -> bool:
         """Move the low (-1) or high (1) end towards `target`. Say whether nothing stopped it."""
         if self.clock.expired:
-            raise OutOfTimeError
+            raise Stopped
         ends, cells = self.high if side > 0 else self.low, self._cells
         reach = min(side * self._extent[side > 0][feature], self._linear_reach(feature, side))
         is_clear, reach = side * target < reach, min(side * target, reach)
@@ -152,10 +153,8 @@ class SafeBox:
             return False
         own = np.array([feature])
         reach = self._kinds.snap(own, *np.array([[-reach], [reach]]))[side > 0][0]
-        if (
-            feature in self._judge.task.layout.derived_parts
-            and self._judge.task.layout.is_read[feature]
-        ):
+        layout = self._judge.task.layout
+        if feature in layout.derived_parts and layout.is_read[feature]:
             return self._move_part(feature, side, reach) and is_clear
         # The cells to pass through, from the one that holds the end now.
         near, far = (cells.low, cells.high) if side > 0 else (cells.high, cells.low)
@@ -194,9 +193,8 @@ class SafeBox:
         count, everything = most, np.full(len(self.low), np.inf)
         while safe < most:
             # Only the new slab needs a look. It starts in the last safe cell, to leave no gap.
-            slab = (self.inside & (self._feature != feature)) | cell_mask(
-                self._cells, path[safe - 1 : count]
-            )
+            slab = cell_mask(self._cells, path[safe - 1 : count])
+            slab |= self.inside & (self._feature != feature)
             is_safe = self._judge.predictions_hold(slab, self.low, self.high, self.clock)
             if is_safe and np.isnan(self._ranges[feature]):  # Listed values may have other terms.
                 is_own = np.arange(len(self.low)) == feature

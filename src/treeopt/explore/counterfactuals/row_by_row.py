@@ -50,7 +50,7 @@ class _Found(NamedTuple):
     constraints: Sequence[Constraint]  # the choice that it meets
 
 
-class Sloped:
+class RowByRow:
     """Finds the nearest inputs that meet any one of some lists of constraints."""
 
     def __init__(
