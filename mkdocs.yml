@@ -48,6 +48,7 @@ plugins:
           options:
             docstring_style: numpy
             docstring_options: {warnings: false}
+            filters: ["!^_"]
             heading_level: 3
             inherited_members: true
             show_root_heading: true
