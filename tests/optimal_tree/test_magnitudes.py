@@ -76,6 +76,14 @@ def test_a_perfect_tree_is_proved_under_weights_that_decay_to_nothing(criterion)
     check(criterion, X, y, weights, parameters | {"min_weight_fraction_leaf": 0.01})
 
 
+def test_the_smallest_perfect_tree_is_found_beside_far_targets():
+    X = np.array([[2, 3, 0, 1, 1, 2, 2, 1], [0, 2, 2, 1, 0, 2, 3, 2]], float).T
+    y = np.array([1, 1e9, 0, 1e9, 1e9, 0, 1e9, 0])
+    rows = [*range(8), 2, 5]
+    parameters = {"max_depth": 5, "min_samples_leaf": 1, "alpha": 1e-22}
+    check("squared_error", X[rows], y[rows], np.ones(10), parameters)
+
+
 def test_rare_large_claims_are_fitted_under_weights_that_decay_to_nothing():
     rng = np.random.default_rng(0)
     X, weights = rng.integers(6, size=(5000, 2)) * 1.0, 0.5 ** np.linspace(0, 100, 5000)

@@ -131,6 +131,9 @@ class _Trainer:
                 run = replace(self._run, to_user=partial(mul, rounded.in_units(-1) / self.baseline))
                 status, tree, cost = self._solver(problem, order, depth, start, run)
                 best = offer(tree)
+                if self._price and judged[-1].misfits.any():
+                    # A tree that only seemed perfect may have hidden a smaller one that is.
+                    best = best._replace(is_settled=False)
                 bound = max(rounded.in_units(cost) - rounded.doubt(best.cost), 0.0)
                 if status == Status.OPTIMAL and not best.misfits.any() and best.is_in_doubt(bound):
                     # Only fewer splits can beat a perfect tree. If it is still the best when a
