@@ -7,7 +7,7 @@ half-space that holds all inputs. Within the half-spaces the log odds are greate
 the softmax of that vertex gives the weights that cut it off, unless an input is as good.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy.spatial import HalfspaceIntersection
@@ -41,6 +41,22 @@ def finish(
     solve: Callable[[Problem, Run, int], Outcome],
 ) -> Outcome:
     """Go on from an unfinished search. `solve` is also told the number of nodes so far."""
+    try:
+        for outcome in _outcomes(problem, term, run, best, solve):
+            best = outcome
+    except KeyboardInterrupt:
+        return best._replace(status=Status.INTERRUPTED)
+    return best
+
+
+def _outcomes(
+    problem: Problem,
+    term: Softmax,
+    run: Run,
+    best: Outcome,
+    solve: Callable[[Problem, Run, int], Outcome],
+) -> Iterator[Outcome]:
+    """Ever better outcomes. Only the last one's status counts."""
     rows, constant = problem.rows, problem.rows.constant[0]
     classes = np.eye(len(problem.forest.base))[term.classes]
     leads = np.delete(classes - classes[term.chosen], term.chosen, axis=0)
@@ -53,11 +69,13 @@ def finish(
         bound, accuracy = min(best.bound, constant + np.logaddexp(0.0, odds)), error * expit(odds)
         if bound <= reached + accuracy + SUM_ROUNDING * abs(bound):
             status = Status.OPTIMAL if best.point else Status.INFEASIBLE
-            return best._replace(status=status, bound=reached, accuracy=2 * accuracy)
+            yield best._replace(status=status, bound=reached, accuracy=2 * accuracy)
+            return
         best = best._replace(bound=bound)
         run.show(best.value, bound, best.nodes)
         if reason := run.stop_reason(best.value, bound):
-            return best._replace(status=reason)
+            yield best._replace(status=reason)
+            return
 
         shares = softmax(vertex)
         linear = rows._replace(weights=np.vstack((shares @ leads, rows.weights[1:])))
@@ -70,9 +88,10 @@ def finish(
             value = constant + term.value(scores_at(problem, outcome.point.cell[None])[0])
             if value > reached:
                 best = best._replace(point=outcome.point, value=float(value))
+        is_empty = outcome.status == Status.INFEASIBLE and best.point is None
+        yield best._replace(bound=run.cutoff if is_empty else max(bound, best.value))
         if outcome.status not in (Status.OPTIMAL, Status.GAP_LIMIT):
-            is_empty = outcome.status == Status.INFEASIBLE and best.point is None
-            return best._replace(bound=run.cutoff if is_empty else max(bound, best.value))
+            return
         polytope.cut(shares, outcome.bound, outcome.accuracy)
 
 
@@ -95,5 +114,6 @@ class _Polytope:
         half_spaces = np.column_stack((self._normals, -self._limits))
         found = HalfspaceIntersection(half_spaces, self._inside, qhull_options="QJ1e-14")
         vertices = found.intersections
-        shift = max((vertices @ self._normals.T - self._limits).max(), 0.0)
+        reach = np.array([(vertices @ normal).max() for normal in self._normals])
+        shift = max((reach - self._limits).max(), 0.0)
         return vertices[logsumexp(vertices, axis=1).argmax()], self._error + 2 * shift

@@ -194,7 +194,8 @@ def _tighten(
         # A better input has narrowed the gap, so further passes may yet close it.
         if is_stalled and goal["target"] == target:
             return _STALLED, split
-        if is_sparse or probe["work"] > pause:
+        # A pause loses the pairs' bound. If no gain were measured first, passes could never stall.
+        if is_sparse or (probe["work"] > pause and gain < np.inf):
             return _GOES_ON, split
 
 
