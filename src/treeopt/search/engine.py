@@ -171,7 +171,7 @@ class Engine:
 
     def _try_grid(self, grid: Grid) -> None:
         self._grid, cell, incumbent = None, None, self._shared.incumbent
-        with optional_kernels(self._may_compile):
+        with optional_kernels(self._run.has_time_to_compile):
             cell = grid.best_cells(self._run, incumbent.tie)
         if cell is not None:
             incumbent.offer(Points(cell, np.zeros(len(cell))))

@@ -31,6 +31,7 @@ class SearchState:
 
     def __init__(self, prepared: Prepared, run: Run, memory_limit: float) -> None:
         self.problem, self.standard, self.axes = prepared.problem, prepared.standard, prepared.axes
+        self.memory_limit = memory_limit
         setup = set_up(prepared, np.ones(len(self.problem.cells.integer), bool))
         self.terms, self.scaled, goal = setup.terms, setup.scaled, setup.goal[0]
         n_rows, n_scores = self.standard.weights.shape

@@ -5,6 +5,7 @@ import numpy as np
 from treeopt.search.cuts.rows import VIOLATED, RunRows, empty_rows, find_slacks, stack_rows
 
 _BATCHES, _ROUNDS_PER_BATCH = 5, 9
+_MEMORY_SHARE = 0.1
 
 
 class CutPool:
@@ -13,12 +14,14 @@ class CutPool:
     Threads may lose each other's cuts, which can be found again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memory_limit: float) -> None:
         self._batches, self._rounds = [empty_rows(0, 0)], 0
+        self._batch_bytes = _MEMORY_SHARE * memory_limit / _BATCHES
 
     def add(self, cuts: RunRows) -> None:
         batches, self._rounds = self._batches, self._rounds + 1
-        if self._rounds % _ROUNDS_PER_BATCH:
+        has_space = batches[-1].runs.nbytes + cuts.runs.nbytes <= self._batch_bytes
+        if self._rounds % _ROUNDS_PER_BATCH and has_space:
             self._batches = [*batches[:-1], stack_rows([batches[-1], cuts])]
         else:
             self._batches = [*batches[1 - _BATCHES :], cuts]

@@ -22,7 +22,7 @@ class Relaxation:
         self.shared, self.node, self.n_leaves = shared, node, len(node.leaves)
         self.boxes = boxes = make_boxes(node, problem.forest)
         self.intervals = interval_rows(node)
-        self.pool = CutPool()
+        self.pool = CutPool(shared.memory_limit)
         self.random = np.random.default_rng(0)
         self.first_slot = boxes.axis_start[boxes.slot_axis]  # of each slot's axis
 
