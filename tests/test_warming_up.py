@@ -16,6 +16,7 @@ from treeopt.core import dispatch, jit, run
 from treeopt.core.clock import Clock
 from treeopt.search import grid
 from treeopt.search.cuts import iterate, relaxation
+from treeopt.search.strategy import Strategy
 
 
 def signatures():
@@ -72,6 +73,14 @@ def test_a_call_short_of_time_does_without_a_kernel(monkeypatch, module, name, t
     patient = treeopt.optimize(model, threads=1, **options)
     assert kernel.signatures
     assert (without.status, without.value) == ("optimal", patient.value)
+
+
+def test_the_grid_is_compiled_for_a_search_that_is_out_of_memory(monkeypatch):
+    with_a_new_kernel(monkeypatch, grid, "_add_differences")
+    monkeypatch.setattr(Strategy, "is_out_of_memory", lambda _: True)
+    result = treeopt.optimize(grid_model(0), **OPTIONS)
+    best = grid_model(0).predict(OPTIONS["data"]).max()
+    assert (result.status, result.value) == ("optimal", pytest.approx(best, abs=1e-5))
 
 
 def test_only_optional_kernels_count_against_the_limit():

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
+from support.models import small_model
 from support.noise_models import GRID, OPTIONS, grid_model, wide_model
 
 import treeopt
@@ -56,6 +57,14 @@ def test_a_node_limit_leaves_a_valid_bound_and_beats_the_data(proved, nodes):
     result = treeopt.optimize(model, data=data, solver=treeopt.Search(node_limit=nodes), threads=1)
     assert (result.status, result.stats.nodes) == ("node_limit", nodes)
     assert model.predict(data).max() <= result.value <= proved.value < result.bound
+
+
+def test_a_node_with_pairs_is_split_even_if_each_pass_ends_in_a_pause():
+    random = np.random.default_rng(0)
+    model = small_model("catboost", 170, 10)
+    model.fit(random.integers(2, size=(3000, 30)), random.normal(size=3000))
+    result = treeopt.optimize(model, solver=treeopt.Search(node_limit=2), time_limit=60, threads=1)
+    assert result.status == "node_limit"
 
 
 def test_a_gap_stops_early_with_a_valid_bound(proved):

@@ -1,6 +1,7 @@
 """The least probability of a class, from linear solves alone, against every input."""
 
 import functools
+import signal
 
 import numpy as np
 import pytest
@@ -49,3 +50,12 @@ def test_a_limit_leaves_a_valid_bound(limit, status):
     result = treeopt.optimize(classifier(4), "min", output=1, **OPTIONS, **limit)
     assert result.status == status
     assert result.bound < least <= result.value * (1 + 1e-12)
+
+
+def test_ctrl_c_between_two_solves_keeps_the_best_so_far(monkeypatch):
+    least = classifier(4).predict_proba(INPUTS)[:, 1].min()
+    interrupt = functools.partial(signal.default_int_handler, signal.SIGINT, None)
+    monkeypatch.setattr(outer_approximation._Polytope, "cut", lambda *_: interrupt())
+    with pytest.raises(treeopt.Interrupted) as caught:
+        treeopt.optimize(classifier(4), "min", output=1, **OPTIONS)
+    assert caught.value.result.bound < least <= caught.value.result.value * (1 + 1e-12)

@@ -122,12 +122,8 @@ class Incumbent:
 
 def _standard_problem(prepared: Prepared, setup: Setup, centre: np.ndarray) -> Problem:
     """The problem in standard units, with 0 in place of each softmax."""
-    problem, forest, terms, scaled = (
-        prepared.problem,
-        prepared.standard.forest,
-        setup.terms,
-        setup.scaled,
-    )
+    problem, forest = prepared.problem, prepared.standard.forest
+    terms, scaled = setup.terms, setup.scaled
     value = forest.value - centre.repeat(np.diff(forest.root))
     forest = forest._replace(value=value, base=np.zeros(len(forest.base)))
     if scaled is None:
@@ -150,7 +146,9 @@ def _least_step(root: Node, rows: Rows, goal: np.void) -> float:
         values = leaves["value"] * rows.weights[0, root.trees["score"][leaves["tree"]]]
         sizes = np.abs(np.append(values, rows.offset[0]))
         step = sizes.min(where=sizes > 0, initial=np.inf)
+        if sizes.max() > 1e6 * step:
+            return 0.0
         multiples = sizes / step
-        if multiples.max() > 1e6 or np.abs(multiples - np.rint(multiples)).max() > GRID_ROUNDING:
+        if np.abs(multiples - np.rint(multiples)).max() > GRID_ROUNDING:
             return 0.0
     return float(0.99 * step) if step < np.inf else 0.0
