@@ -90,10 +90,8 @@ def solve_batch(
     cell, x = outcomes.points
     cell[:, features], goals = held.cell, np.empty(n_solves, GOAL)
     goals[:] = setup.goal
-    links, constants = (
-        forest.links[~is_free[forest.links["feature"]]],
-        with_held(setup.terms, problem, held),
-    )
+    links = forest.links[~is_free[forest.links["feature"]]]
+    constants = with_held(setup.terms, problem, held)
     batch = _Batch(features, links, constants, cell, x, goals, outcomes.is_proved)
     done = proved = 0
     while done < n_solves and not run.clock.expired and done - 2 * proved < _PATIENCE:
@@ -191,7 +189,5 @@ def _hold(batch: _Batch, solve: int, boxes: np.ndarray, point: np.ndarray) -> No
     for k in range(len(batch.links)):
         link = batch.links[k]
         if link["first"] <= batch.cell[solve, link["feature"]] < link["end"]:
-            boxes[link["axis"]]["first"], boxes[link["axis"]]["end"] = (
-                link["slot"],
-                link["slot"] + 1,
-            )
+            box = boxes[link["axis"]]
+            box["first"], box["end"] = link["slot"], link["slot"] + 1

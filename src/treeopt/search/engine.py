@@ -136,10 +136,7 @@ class Engine:
 
     def _budget(self) -> Budget:
         """The next expansion's work, and one thread's share of the nodes that are left."""
-        work = min(
-            max(_BUDGET_SHARE * self._strategy.work, _LEAST_BUDGET),
-            _MOST_BUDGET,
-        )
+        work = min(max(_BUDGET_SHARE * self._strategy.work, _LEAST_BUDGET), _MOST_BUDGET)
         left = self._node_limit - self._nodes - self._promised_nodes
         return Budget(work, int(-(-left // self._run.threads)))
 

@@ -82,10 +82,8 @@ class Grid:
 def _add_differences(forest: Forest, splits: Splits, sides: _Sides, grid: np.ndarray) -> None:
     """Walk each tree, and count for each place the splits on the path that rule it out."""
     ruled_out = np.zeros(len(sides.cell), np.int64)
-    steps, ends = (
-        np.empty((len(ruled_out), 2), np.int64),
-        np.empty((len(sides.stride), 2), np.int64),
-    )
+    steps = np.empty((len(ruled_out), 2), np.int64)
+    ends = np.empty((len(sides.stride), 2), np.int64)
     for tree in range(len(forest.root) - 1):
         path = np.empty((forest.root[tree + 1] - forest.root[tree], 2), np.int64)  # node, went left
         depth = 0

@@ -108,10 +108,8 @@ def list_leaves(forest: SlotForest, listing: Listing, root: Node, size: np.void)
         centre = listing.centre[tree] = best if forest.centres_on_best else min(max(worst, 0), best)
         score = listing.scores[forest.score[tree]]
         score["base"] += centre
-        score["low"], score["high"] = (
-            score["low"] + (worst - centre),
-            score["high"] + (best - centre),
-        )
+        score["low"] += worst - centre
+        score["high"] += best - centre
         for leaf in range(unsigned(first), unsigned(n_leaves)):
             root.adjusted[leaf] = root.leaves[leaf]["value"] = root.leaves[leaf]["value"] - centre
             root.leaves[leaf]["tree"] = n_trees

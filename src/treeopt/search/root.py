@@ -51,10 +51,8 @@ def begin_root(
     has_terms = np.logical_or.reduceat(has_term, starts)
     counts = np.add.reduceat(is_open, starts, dtype=np.int64)
     is_kept = (counts > 1) | has_terms
-    origins, kept = (
-        np.flatnonzero(is_kept),
-        np.flatnonzero(is_open & is_kept.repeat(np.diff(axes.start))),
-    )
+    origins = np.flatnonzero(is_kept)
+    kept = np.flatnonzero(is_open & is_kept.repeat(np.diff(axes.start)))
 
     table = np.zeros(len(origins) + 1, AXIS)
     table["origin"][:-1], table["has_terms"][:-1] = origins, has_terms[origins]

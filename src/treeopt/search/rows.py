@@ -83,18 +83,14 @@ def scale_rows(
         for k in range(len(scores)):
             weight, score = scaled.given_weights[index, k], scores[k]
             base, size = base + weight * score["base"], size + weight * abs(score["base"])
-            span, high = (
-                span + weight * (score["high"] - score["low"]),
-                high + weight * score["high"],
-            )
+            span += weight * (score["high"] - score["low"])
+            high += weight * score["high"]
         row["factor"], row["shift"], row["magnitude"] = 1.0, base, span
         row["least_dual"] = _LEAST_DUAL if span > 0 or not row["is_linear"] else 0.0
         if index == 0:
             goal["scale"] = row["reach"] + span or 1.0
-            goal["shift"], goal["ceiling"] = (
-                constants[0]["value"] + base,
-                (row["most"] + high) / goal["scale"],
-            )
+            goal["shift"] = constants[0]["value"] + base
+            goal["ceiling"] = (row["most"] + high) / goal["scale"]
             row["factor"], row["magnitude"], goal["floor"] = 1 / goal["scale"], 1.0, -2.0
         elif row["is_linear"]:
             _scale(row, constants[index]["value"] + base, constants[index]["size"] + size, span)
@@ -157,10 +153,8 @@ def objective_at(
             value, size = value + part, size + abs(part)
         for k in range(len(scaled.features) if row["is_linear"] else 0):
             feature = scaled.features[k]
-            part, offset = (
-                scaled.slope[index, cell[feature]] * x[feature],
-                scaled.offset[index, cell[feature]],
-            )
+            part = scaled.slope[index, cell[feature]] * x[feature]
+            offset = scaled.offset[index, cell[feature]]
             value, size = value + (part + offset), size + abs(part) + abs(offset)
         values[index] = row["constant"] + row["factor"] * value
         allowed = SOLVER_FEASIBILITY * (abs(row["constant"]) + row["factor"] * size)

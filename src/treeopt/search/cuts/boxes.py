@@ -65,11 +65,9 @@ def _add_inner_boxes(boxes: Boxes, fork: np.ndarray) -> None:
     for tree in range(len(boxes.tree_start) - 1):
         height, end = 0, boxes.tree_start[tree + 1]
         for leaf in range(boxes.tree_start[tree], end):
-            leaves[leaf]["first"], leaves[leaf]["middle"], leaves[leaf]["end"] = (
-                leaf,
-                leaf,
-                leaf + 1,
-            )
+            leaves[leaf]["first"] = leaf
+            leaves[leaf]["middle"] = leaf
+            leaves[leaf]["end"] = leaf + 1
             box = leaf
             while height and (leaf + 1 == end or fork[leaves[box]["first"] - 1] >= fork[leaf]):
                 height -= 1
@@ -80,10 +78,8 @@ def _add_inner_boxes(boxes: Boxes, fork: np.ndarray) -> None:
                         if boxes.slot_axis[a >> 1] == boxes.slot_axis[b >> 1] and a & 1 == b & 1:
                             literals[size] = min(a, b) if a & 1 else max(a, b)
                             size += 1
-                leaves[n_boxes]["first"], leaves[n_boxes]["middle"] = (
-                    leaves[other]["first"],
-                    leaves[box]["first"],
-                )
+                leaves[n_boxes]["first"] = leaves[other]["first"]
+                leaves[n_boxes]["middle"] = leaves[box]["first"]
                 leaves[n_boxes]["end"], start[n_boxes + 1] = leaf + 1, size
                 box = n_boxes
                 n_boxes += 1

@@ -65,10 +65,8 @@ def find_cliques(
     _find_conflicts(boxes, items, slot_row, against, neighbours)
     seeds = np.flatnonzero(random.random(len(weight)) < _SEED_SHARE)
     cliques, totals = np.empty((len(seeds), _MOST_MEMBERS + 1), np.int32), np.zeros(len(seeds))
-    sets, trial = (
-        np.empty((_MOST_MEMBERS + 2, neighbours.shape[1]), np.uint64),
-        np.empty(_MOST_MEMBERS, np.int32),
-    )
+    sets = np.empty((_MOST_MEMBERS + 2, neighbours.shape[1]), np.uint64)
+    trial = np.empty(_MOST_MEMBERS, np.int32)
     _grow(_Graph(neighbours, weight, trial, sets[0], sets[1], sets[2:]), seeds, cliques, totals)
     cliques = cliques[np.argsort(-totals)[: np.count_nonzero(totals > 1 + VIOLATED)]]
 
@@ -306,16 +304,12 @@ def _write_rows(
         while index >= 0:
             item = items[index]
             if item >= 0:
-                runs[size, FIRST], runs[size, END] = (
-                    boxes.leaves[item]["first"],
-                    boxes.leaves[item]["end"],
-                )
+                runs[size, FIRST] = boxes.leaves[item]["first"]
+                runs[size, END] = boxes.leaves[item]["end"]
                 runs[size, COEFFICIENT] = 1
             else:
-                runs[size, FIRST], runs[size, END] = (
-                    n_leaves + (~item >> 1),
-                    n_leaves + (~item >> 1) + 1,
-                )
+                runs[size, FIRST] = n_leaves + (~item >> 1)
+                runs[size, END] = n_leaves + (~item >> 1) + 1
                 runs[size, COEFFICIENT] = 1 if ~item & 1 else -1
                 limit -= item & 1
             uses[index] += taken < n_members

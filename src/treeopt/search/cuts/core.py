@@ -141,10 +141,8 @@ def _add_axis(
         if weight > WEIGHTY and reduced_cost[slot] < np.inf:
             usual += weight * reduced_cost[slot]
     for slot in range(first, end):
-        weight, cost = (
-            point[slot] - (point[slot + 1] if slot + 1 < end else 0.0),
-            reduced_cost[slot],
-        )
+        weight = point[slot] - (point[slot + 1] if slot + 1 < end else 0.0)
+        cost = reduced_cost[slot]
         if slot > first:
             core.place[slot] = ALWAYS if previous < 0 else NEVER
         if cost - usual >= margin and (weight <= WEIGHTY or cost == np.inf):

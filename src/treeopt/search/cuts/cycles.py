@@ -94,10 +94,8 @@ def find_cycles(
         np.empty(n_arcs + 3, _QUEUED),
         np.empty(n_arcs + 1, _CLOSING),
     )
-    length, (hops, uses) = (
-        np.full(len(edges), longest, np.int32),
-        np.zeros((2, len(edges)), np.int32),
-    )
+    length = np.full(len(edges), longest, np.int32)
+    hops, uses = np.zeros((2, len(edges)), np.int32)
     cycles = _Cycles(edges, length, hops, np.empty((len(edges), _MOST_HOPS), np.int32), uses)
     effort = _close_cycles(paths, random.permutation(np.flatnonzero(fractional)), cycles)
     violated = np.flatnonzero(length < longest)
@@ -180,10 +178,8 @@ def _weigh_literal(
     boxes: Boxes, point: np.ndarray, used: np.ndarray, n_used: int, one: np.void
 ) -> None:
     """Find a listed literal's weight, and the leaves that lie within it."""
-    above, implying = (
-        point[boxes.tree_start[-1] + (one["literal"] >> 1)],
-        _implying(boxes, one["literal"]),
-    )
+    above = point[boxes.tree_start[-1] + (one["literal"] >> 1)]
+    implying = _implying(boxes, one["literal"])
     one["within"], one["weight"] = 0, above if one["literal"] & 1 else 1 - above
     for j in range(n_used):
         if _is_among(used[j]["literal"], implying):
@@ -253,10 +249,8 @@ def _find_shortest_paths(paths: _Paths, source: int) -> tuple[int, int, int]:
                 if through < there["distance"]:
                     there["distance"], there["side"] = through, side
                     there["parent"], there["edge"], n_queued = slot, arc["edge"], n_queued + 1
-                    queued[n_queued]["slot"], queued[n_queued]["next"] = (
-                        arc["to"] >> 1,
-                        bucket[through],
-                    )
+                    queued[n_queued]["slot"] = arc["to"] >> 1
+                    queued[n_queued]["next"] = bucket[through]
                     bucket[through] = n_queued
     return n_queued, n_closing, scanned
 
@@ -289,12 +283,8 @@ def _write_rows(
     """Write half of `-sum(distances) <= -1` for cycles that share few edges; count the rows."""
     count = 0
     for cycle in order:
-        members, most_runs, most_uses, least_uses = (
-            cycles.members[cycle, : cycles.hops[cycle]],
-            0,
-            0,
-            1,
-        )
+        members = cycles.members[cycle, : cycles.hops[cycle]]
+        most_runs, most_uses, least_uses = 0, 0, 1
         for member in members:
             tree, uses = cycles.edges[member]["tree"], cycles.uses[member]
             most_runs += 2
@@ -338,11 +328,9 @@ def _write_thresholds(
     rows.limit[row], kept = twice_limit // 2, begin
     for at in range(begin, size):  # Each threshold is in two edges, so its coefficient is even.
         column, coefficient = runs[at, FIRST], runs[at, COEFFICIENT] // 2
-        runs[kept, FIRST], runs[kept, END], runs[kept, COEFFICIENT] = (
-            column,
-            column + 1,
-            coefficient,
-        )
+        runs[kept, FIRST] = column
+        runs[kept, END] = column + 1
+        runs[kept, COEFFICIENT] = coefficient
         kept += coefficient != 0
     return kept
 

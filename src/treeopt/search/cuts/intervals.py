@@ -47,10 +47,8 @@ def _fill_interval_rows(node: Node, firsts: np.ndarray, ends: np.ndarray, rows: 
             if group["segment"] < segment < following["segment"]:
                 if store:
                     column = len(node.leaves) + node.segments[segment]["first"]
-                    runs[size, FIRST], runs[size, END], runs[size, COEFFICIENT] = (
-                        column,
-                        column + 1,
-                        coefficient,
-                    )
+                    runs[size, FIRST] = column
+                    runs[size, END] = column + 1
+                    runs[size, COEFFICIENT] = coefficient
                 size += 1
         rows.start[row + 1] = size

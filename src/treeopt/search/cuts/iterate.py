@@ -12,13 +12,7 @@ from treeopt.search.cuts.cycles import find_cycles
 from treeopt.search.cuts.pricing import lagrangian_bound
 from treeopt.search.cuts.proximal import take_steps
 from treeopt.search.cuts.relaxation import Relaxation
-from treeopt.search.cuts.rows import (
-    RunRows,
-    empty_rows,
-    find_slacks,
-    stack_rows,
-    tidy_rows,
-)
+from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows, tidy_rows
 
 # The step length begins as a multiple of the usual leaf's cost, and then moves so that the usual
 # multiplier, times the step, is _USUAL_MOVE.

@@ -58,10 +58,8 @@ def propagate(boxes: Boxes, alive: np.ndarray) -> bool:
 
     Returns whether any input is left.
     """
-    holds, shared = (
-        np.empty(2 * len(boxes.slot_axis), bool),
-        np.empty(2 * len(boxes.axis_start), _SHARED),
-    )
+    holds = np.empty(2 * len(boxes.slot_axis), bool)
+    shared = np.empty(2 * len(boxes.axis_start), _SHARED)
     return _propagate(boxes, alive, holds, shared)
 
 

@@ -76,11 +76,9 @@ def _tidy(rows: RunRows, rank: np.ndarray, n_leaves: int, tidied: RunRows) -> No
                 for field in range(3):
                     runs[at, field] = runs[at - 1, field]
                 at -= 1
-            runs[at, FIRST], runs[at, END], runs[at, COEFFICIENT] = (
-                first,
-                end,
-                source[run, COEFFICIENT],
-            )
+            runs[at, FIRST] = first
+            runs[at, END] = end
+            runs[at, COEFFICIENT] = source[run, COEFFICIENT]
             size += 1
         kept = begin  # Then merge each run with the one before, where that can be.
         for run in range(begin, size):
@@ -96,11 +94,9 @@ def _tidy(rows: RunRows, rank: np.ndarray, n_leaves: int, tidied: RunRows) -> No
             ):
                 runs[kept - 1, END] = end
             else:
-                runs[kept, FIRST], runs[kept, END], runs[kept, COEFFICIENT] = (
-                    first,
-                    end,
-                    coefficient,
-                )
+                runs[kept, FIRST] = first
+                runs[kept, END] = end
+                runs[kept, COEFFICIENT] = coefficient
                 kept += 1
         tidied.start[row + 1] = kept
 

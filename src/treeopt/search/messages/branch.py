@@ -68,10 +68,8 @@ class MessageBranch:
         is_kept[part["first"] : part["end"]] = False
         if part["axis"] >= 0:
             axis = axes[part["axis"]]
-            axis["low"], axis["high"] = (
-                max(axis["low"], part["low"]),
-                min(axis["high"], part["high"]),
-            )
+            axis["low"] = max(axis["low"], part["low"])
+            axis["high"] = min(axis["high"], part["high"])
         return self._node.with_slots(is_kept)._replace(axes=axes)
 
     def _source(self) -> Node:

@@ -49,9 +49,8 @@ def tabulate_terms(node: Node, scaled: ScaledRows, estimates: Estimates) -> None
             terms[row, corner] = ends[corner] = 0.0
     for index in range(len(node.axes) - 1):
         axis = node.axes[index]
-        for k in range(
-            axis["slot"], node.axes[index + 1]["slot"] if axis["has_terms"] else axis["slot"]
-        ):
+        end = node.axes[index + 1]["slot"] if axis["has_terms"] else axis["slot"]
+        for k in range(axis["slot"], end):
             slot, corner = node.slots[k], unsigned(2 * k)
             low, high = scaled.low[slot["first"]], scaled.high[slot["last"]]
             if slot["is_sloped"]:
@@ -124,10 +123,8 @@ def find_best(node: Node, values: np.ndarray, best: np.ndarray) -> float:
         for slot in range(node.axes[axis]["slot"], node.axes[axis + 1]["slot"]):
             value = larger(values[unsigned(2 * slot)], values[unsigned(2 * slot + 1)])
             is_better = (value > highest) & node.slots[slot]["is_alive"]
-            highest, chosen = (
-                value if is_better else highest,
-                unsigned(slot) if is_better else chosen,
-            )
+            highest = value if is_better else highest
+            chosen = unsigned(slot) if is_better else chosen
         best[axis] = 2 * chosen + (values[2 * chosen + 1] > values[2 * chosen])
         total += highest
     return total

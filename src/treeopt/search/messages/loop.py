@@ -10,11 +10,7 @@ from treeopt.core.jit import lean_kernel, signed, subkernel
 from treeopt.core.tolerances import CLOSED_GAP
 from treeopt.search.compact import compact
 from treeopt.search.goal import set_value
-from treeopt.search.messages.branching import (
-    Split,
-    best_threshold,
-    no_split,
-)
+from treeopt.search.messages.branching import Split, best_threshold, no_split
 from treeopt.search.messages.constrained import (
     KEPT_SHARE,
     Constrained,
@@ -89,7 +85,8 @@ def search(source: Node, stack: Stack, scratch: Scratch, constrained: Constraine
             if not compact(parent, branch, scratch.compaction, free, marks[level + 1]):
                 branch["bound"] = DEAD
                 continue
-            has_pairs = constrained is None and len(parent.pairs) > 0
+            # Numba drops what follows a test of `constrained` itself, which saves compile time.
+            has_pairs = len(parent.pairs) > 0
             if constrained is None and has_pairs:
                 carry_pairs(parent, scratch.compaction, scratch.pairs, free, marks[level + 1])
             _advance(marks[level + 1], marks[level])
@@ -188,9 +185,8 @@ def _tighten(
             branch["bound"] = min(branch["bound"], branch["dual_bound"])
             if branch["bound"] <= goal["target"]:
                 return _CLOSED, split
-        is_sparse = fix_leaves(node, messages.best, scratch.by_score) <= _COMPACT_BELOW * len(
-            node.leaves
-        )
+        n_left = fix_leaves(node, messages.best, scratch.by_score)
+        is_sparse = n_left <= _COMPACT_BELOW * len(node.leaves)
         # A better input has narrowed the gap, so further passes may yet close it.
         if is_stalled and goal["target"] == target:
             return _STALLED, split
@@ -314,11 +310,9 @@ def _find_scores(node: Node, scratch: Scratch) -> bool:
 @subkernel
 def _make_children(node: Node, split: Split, later: np.void, sooner: np.void) -> None:
     """Turn the branch `later` into the child that is searched later, and write the other."""
-    sooner["node"], sooner["bound"], sooner["dual_bound"] = (
-        later["node"],
-        later["bound"],
-        later["dual_bound"],
-    )
+    sooner["node"] = later["node"]
+    sooner["bound"] = later["bound"]
+    sooner["dual_bound"] = later["dual_bound"]
     lower, upper = (sooner, later) if split.is_lower_first else (later, sooner)
     lower["axis"] = upper["axis"] = split.axis
     lower["passes"] = upper["passes"] = 0

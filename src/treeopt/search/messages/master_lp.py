@@ -39,22 +39,10 @@ class Master(NamedTuple):
 
 
 def new_master(n_rows: int, n_axes: int) -> Master:
-    duals, share, mixed, trial, entering, direction, rounding = np.empty((7, n_rows))
+    duals, share, mixed, *scratch = np.empty((7, n_rows))
     corners, is_input = np.empty((n_rows, n_axes), INDEX), np.empty(n_rows, bool)
     columns, inverse = np.empty((2, n_rows, n_rows))
-    return Master(
-        duals,
-        share,
-        corners,
-        mixed,
-        is_input,
-        columns,
-        inverse,
-        trial,
-        entering,
-        direction,
-        rounding,
-    )
+    return Master(duals, share, corners, mixed, is_input, columns, inverse, *scratch)
 
 
 @subkernel
@@ -116,7 +104,7 @@ def _is_infeasible(node: Node, estimates: Estimates, master: Master) -> bool:
 
 @subkernel
 def _best_column(node: Node, estimates: Estimates, master: Master) -> tuple[float, float]:
-    """Let the best input at the trial duals enter. Return its priced value, and that's rounding."""
+    """Let the best input at the trial duals enter. Return its priced value, with its rounding."""
     price(estimates.table, master.trial, len(node.slots), estimates.priced)
     find_best(node, estimates.priced, estimates.best)
     priced = margin = 0.0

@@ -121,10 +121,8 @@ class _Member(NamedTuple):
 def _member(node: Node, index: int) -> _Member:
     by_row, by_column = node.members[unsigned(2 * index)], node.members[unsigned(2 * index + 1)]
     rows, columns = node.groups[by_row], node.groups[by_column]
-    after_rows, after_columns = (
-        node.groups[unsigned(by_row + 1)],
-        node.groups[unsigned(by_column + 1)],
-    )
+    after_rows = node.groups[unsigned(by_row + 1)]
+    after_columns = node.groups[unsigned(by_column + 1)]
     return _Member(
         signed(rows["tree"]),
         signed(node.trees[rows["tree"]]["leaf"]),
@@ -162,9 +160,8 @@ def begin_pairs(node: Node, scratch: Pairs) -> None:
     for index in range(len(node.pairs) - 1):
         _, n_slots, at = _slots(node, node.pairs[index], 1)
         at += n_slots
-        for k in range(
-            signed(node.pairs[index]["member"]), signed(node.pairs[index + 1]["member"])
-        ):
+        first, end = signed(node.pairs[index]["member"]), signed(node.pairs[index + 1]["member"])
+        for k in range(first, end):
             member = _member(node, k)
             _add_to_leaves(node, scratch, member, node.pair_messages, at)
             at += member.n_rows * member.n_columns
@@ -198,11 +195,8 @@ def pass_pairs(
         scratch.marginal[index] = DEAD
     work = 0.0
     for index in range(len(node.pairs) - 1):
-        pair, first, end = (
-            node.pairs[index],
-            signed(node.pairs[index]["member"]),
-            signed(node.pairs[index + 1]["member"]),
-        )
+        pair = node.pairs[index]
+        first, end = signed(pair["member"]), signed(node.pairs[index + 1]["member"])
         height = _cut_into_stripes(node, pair, 0, first, end, scratch)
         width = _cut_into_stripes(node, pair, 1, first, end, scratch)
         n_leaves = _add_members(node, pair, first, end, scratch, height, width, gap)
