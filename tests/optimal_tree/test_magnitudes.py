@@ -84,6 +84,12 @@ def test_the_smallest_perfect_tree_is_found_beside_far_targets():
     check("squared_error", X[rows], y[rows], np.ones(10), parameters)
 
 
+def test_negligible_weights_do_not_rule_out_a_leaf_of_just_the_least_share():
+    X, weights = np.arange(14.0)[:, None], np.repeat([1, 1e-30], [10, 4])
+    model = treeopt.OptimalTreeRegressor(1, min_weight_fraction_leaf=0.1)
+    assert model.fit(X, X[:, 0] == 0, weights).predict(X[:2]).tolist() == [1, 0]
+
+
 def test_rare_large_claims_are_fitted_under_weights_that_decay_to_nothing():
     rng = np.random.default_rng(0)
     X, weights = rng.integers(6, size=(5000, 2)) * 1.0, 0.5 ** np.linspace(0, 100, 5000)

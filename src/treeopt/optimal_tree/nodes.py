@@ -58,8 +58,8 @@ class TreeProblem(NamedTuple):
     @classmethod
     def of(cls, data: Dataset, min_rows: int, share: float) -> "TreeProblem":
         """A leaf has at least `min_rows` and `share` of the weight, and splits are free."""
-        # The last factor keeps the product's rounding from crossing a whole number.
-        weight = math.ceil(share * int(data.weights.sum()) * (1 - 2**-50))
+        # The last factor admits a leaf of just that share, however the weights were rounded.
+        weight = math.ceil(share * int(data.weights.sum()) * (1 - 2**-32))
         if data.weighted:
             return cls(data, min_rows, weight, 0)
         return cls(data, max(min_rows, weight), 0, 0)
