@@ -15,7 +15,7 @@ from support.noise_models import GRID, OPTIONS, grid_model, wide_model
 
 import treeopt
 from treeopt.core.clock import Clock
-from treeopt.search import engine, portfolio
+from treeopt.search import engine, portfolio, state
 from treeopt.search.messages import branch
 from treeopt.search.messages.loop import search
 from treeopt.search.strategy import Strategy
@@ -87,6 +87,14 @@ def test_a_tight_memory_limit_changes_the_order_but_not_the_optimum(proved, monk
     result = treeopt.optimize(wide_model(40)[0], solver=treeopt.Search(memory_limit=4e5), threads=1)
     assert (result.status, result.value) == ("optimal", proved.value)
     assert max(peaks) < 4e5 < unlimited
+
+
+def test_only_as_many_threads_start_as_the_memory_limit_has_space_for(proved, monkeypatch):
+    roots, new_thread = [], state.new_thread
+    monkeypatch.setattr(state, "new_thread", lambda *a: roots.append(a[0]) or new_thread(*a))
+    solver = treeopt.Search(memory_limit=4e5)
+    assert treeopt.optimize(wide_model(40)[0], solver=solver, threads=16).value == proved.value
+    assert 2 * sum(root.nbytes for root in roots) < 4e5
 
 
 def test_a_memory_limit_that_cannot_be_kept_is_a_status(proved):

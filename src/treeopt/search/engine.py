@@ -53,14 +53,15 @@ class Engine:
     def solve(self) -> Outcome:
         run = self._run
         helpers: list[Future[None]] = []
-        with ThreadPoolExecutor(max(run.threads - 1, 1)) as pool:
+        n_helpers = int(min(run.threads, self._shared.most_threads())) - 1
+        with ThreadPoolExecutor(max(n_helpers, 1)) as pool:
             try:
                 while self._step():
                     work = self._strategy.work
                     if work > _STARTS_AFTER or 4 * run.clock.elapsed > run.clock.time_limit:
                         self._try_starts()
                     if work > _THREADS_AFTER and not helpers:
-                        helpers = [pool.submit(self._help) for _ in range(run.threads - 1)]
+                        helpers = [pool.submit(self._help) for _ in range(n_helpers)]
                     if self._grid is not None and work > self._grid.work:
                         self._try_grid(self._grid)
                     if run.progress.due:

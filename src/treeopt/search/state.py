@@ -21,6 +21,8 @@ from treeopt.search.sets import with_sets
 
 BYTES_PER_ENTRY = 130  # for the root, a thread's pool and scratch space, and the first branches
 _POOL_BYTES = 16e6  # for each thread, unless the root needs more
+# In sizes of the root: what it and the first branches hold, and what a thread holds at the least.
+_SHARED_COPIES, _THREAD_COPIES = 2.0, 2.5
 # Local search gets this share of the work at first, and less as the pauses between runs grow.
 _LOCAL_SEARCH_SHARE, _PAUSE_GROWTH = 0.1, 1.01
 _MOSTLY = 0.8  # With more of the root's leaves alive, it does not pay to drop the others' entries.
@@ -79,6 +81,10 @@ class SearchState:
             if self.scaled is None and _is_symmetric(self.standard.forest):
                 compact = compacted(self.root)
                 self.root = with_pairs(compact) if compact else self.root
+
+    def most_threads(self) -> float:
+        """How many threads have space within the memory limit."""
+        return max((self.memory_limit / self.root.nbytes - _SHARED_COPIES) / _THREAD_COPIES, 1.0)
 
     def thread(self) -> Thread:
         """The calling thread's own space."""
