@@ -1,0 +1,328 @@
+"""Draws a problem from a seed, and evaluates it at any inputs by NumPy and the models' `predict`."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import treeopt
+from combined.worlds import (
+    ARRAYS,
+    FRAMES,
+    LABELS,
+    LEVELS,
+    LIBRARIES,
+    RELATIONS,
+    TARGETS,
+    Model,
+    World,
+)
+
+
+class Term(NamedTuple):
+    """An expression with `values(inputs)`, or a constraint with `values(inputs, leniency)`."""
+
+    ours: Any
+    values: Callable
+
+
+class Inputs:
+    """Plain rows with their deviations. Values have a line for each row, and a column for each
+    deviation, or one column if they do not deviate."""
+
+    def __init__(self, world, rows, tolerance):
+        self.rows, self._world, self._known = rows, world, {}
+        self._seen = rows
+        for column, size in tolerance.items():
+            values = _deviations(rows[column].to_numpy(), size, world)
+            seen = self._seen.iloc[np.arange(len(self._seen)).repeat(values.shape[1])]
+            count = len(self._seen) // len(rows)
+            self._seen = seen.assign(**{column: values.repeat(count, axis=0).ravel()})
+
+    def column(self, name):
+        return self.rows[name].to_numpy()[:, None]
+
+    def predicted(self, method, *arguments, scenario=None):
+        key = (method.__name__, method.__self__, arguments, scenario)
+        if key not in self._known:
+            seen = self._world.derive(scenario(self._seen) if scenario else self._seen)
+            self._known[key] = method(seen, *arguments).reshape(len(self.rows), -1)
+        return self._known[key]
+
+
+def _deviations(x, size, world):
+    """For each value, others within its tolerance that meet each stretch between two thresholds."""
+    if isinstance(size, set):
+        return np.tile(np.array(sorted(size), object), (len(x), 1))
+    reach = np.abs(x) * float(size[:-1]) / 100 if isinstance(size, str) else np.full(len(x), size)
+    # Thresholds lie at multiples of a quarter, and those of a product or ratio at 24ths of a.
+    unit = 1 / 48 if world.relation in ("product", "ratio") else 1 / 8
+    count = int(np.nanmax(reach, initial=0) / unit) + 2
+    steps = np.arange(-count, count + 1) * unit
+    steps = np.r_[steps, steps[steps % 0.25 == 0] + 1e-9]
+    around = np.round(x / 0.25)[:, None] * 0.25 + steps
+    return np.c_[x, x - reach, x + reach, around.clip((x - reach)[:, None], (x + reach)[:, None])]
+
+
+class Case:
+    """A world with its models, and the options of one call. `traits` names what was drawn."""
+
+    def __init__(self, seed):
+        self.random, self.traits = np.random.default_rng(seed), set()
+        relation = self.pick(None, None, None, *RELATIONS)
+        self.world = World(self.pick("ascii", "accents", "numbers"), relation, self.chance(0.2))
+        self.names, self.form = self.world.names, self.pick(*ARRAYS if self.world.is_array else FRAMES)
+        self.models = [self.model(), self.model()]
+        self.options, self.levels, self.tolerance = {}, dict(LEVELS), {}
+        self.constraints, self.is_continuous = [], False
+        self._draw_data()
+        self._draw_domain()
+        self._draw_solver()
+
+    def pick(self, *options):
+        return options[self.random.integers(len(options))]
+
+    def chance(self, share):
+        return bool(self.random.random() < share)
+
+    def model(self, targets=TARGETS):
+        return Model(self.world, self.pick(*LIBRARIES), self.pick(*targets))
+
+    def table(self, rows):
+        return self.world.table(rows, self.form)
+
+    def add(self, option, column, value):
+        self.options.setdefault(option, {})[self.names[column]] = value
+
+    def _draw_data(self):
+        world, data = self.world, self.table(self.world.data)
+        self.options["data"] = treeopt.Data(data) if self.chance(0.1) else data
+        if world.relation:
+            self.traits |= {"derived", f"derived {world.relation}"}
+            if self.chance(0.5):
+                function, *parts = RELATIONS[world.relation]
+                self.add("derived", "d", function(*(self.feature(k).ours for k in parts)))
+        if world.is_array:
+            self.options["integer"] = [self.names["a"], self.names["c"]]
+            self.add("bounds", "kind", {0, 1, 2})
+
+    def _draw_domain(self):
+        way = self.pick("step", "step", "listed", "continuous")
+        self.traits.add(way)
+        if way == "step":
+            self.add("step", "b", 0.5)
+        elif way == "listed":
+            self.levels["b"] = self.pick(LEVELS["b"], [0.5, 1.5, 2.0])
+            self.add("bounds", "b", set(self.levels["b"]))
+        else:
+            self.is_continuous = True
+            # By default, a derived feature would keep off the grid's points on its thresholds.
+            if self.world.relation or self.chance(0.3):
+                self.options["step"] = 0
+        if self.world.has_missing and self.chance(0.6):
+            self.traits.add("missing")
+            self.options["allow_missing"] = [self.names["b"]]
+            self.levels["b"] = [*self.levels["b"], np.nan]
+        if self.chance(0.25):
+            low, high = self.pick((2, 5), (1, 4), (2, 3))
+            self.levels["a"] = list(range(low, high + 1))
+            self.add("bounds", "a", self.pick((low, high), (low - 0.5, high + 0.25)))
+        if self.chance(0.15):
+            self.levels["kind"] = self.pick(LABELS[1:], LABELS[::2])
+            self.add("bounds", "kind", set(map(self.world.label, self.levels["kind"])))
+
+    def _draw_solver(self):
+        self.solver = self.pick("auto", "search", "search", "scip", "gurobi")
+        self.traits.add("search" if self.solver in ("auto", "search") else "mip")
+        self.options |= {"solver": self.solver, "threads": self.pick(1, 1, 2)}
+        self.limit = self.pick(*[None] * 12, "gap", "absolute_gap", "time_limit", "node_limit")
+        if self.limit == "node_limit":
+            self.options["solver"] = treeopt.Search(node_limit=self.pick(1, 3))
+            self.traits = self.traits - {"mip"} | {"search"}
+        elif self.limit:
+            self.options[self.limit] = self.pick(0, 0.02) if self.limit == "time_limit" else 0.2
+
+    def draw_fixed(self, columns):
+        if self.chance(0.25):
+            column = self.pick(*columns)
+            self.levels[column] = [value := self.pick(*LEVELS[column][1:3])]
+            self.options.get("bounds", {}).pop(self.names[column], None)
+            self.add("fixed", column, self.world.own(column, value))
+
+    def draw_tolerance(self, share=0.25):
+        if not self.chance(share):
+            return
+        choices = [{"a": 0.6}, {"a": "15%"}]
+        if self.world.relation in (None, "sum"):
+            choices += [{"b": 0.3}, {"b": "20%"}]
+        if not self.world.is_array and len(self.levels["kind"]) == 3:
+            choices += [{"kind": set(LABELS[:2])}, {"kind": set(LABELS[1:]), "a": 0.3}]
+        self.tolerance = self.pick(*choices)
+        self.traits.add("tolerance")
+        for column, size in self.tolerance.items():
+            self.add("tolerance", column, size)
+        if "kind" in self.tolerance:  # It is not chosen, so any of its labels stands for all.
+            self.levels["kind"] = sorted(self.tolerance["kind"])
+
+    def draw_constraints(self, counts=(0, 1, 1, 2), depths=(0, 0, 0, 1)):
+        drawn = [self.constraint(self.pick(*depths)) for _ in range(self.pick(*counts))]
+        self.constraints += drawn
+        ours = [constraint.ours for constraint in self.constraints]
+        named = {f"rule {place}": own for place, own in enumerate(ours)}
+        self.options["constraints"] = self.pick(ours, named)
+
+    def inputs(self, rows):
+        return Inputs(self.world, rows, self.tolerance)
+
+    @functools.cached_property
+    def grid(self):
+        """Every allowed input; or, if b is continuous, those at its values in the data."""
+        return self.inputs(self.world.rows(self.levels))
+
+    @functools.cached_property
+    def sample(self):
+        return Inputs(self.world, self.world.rows(LEVELS), {})
+
+    def holds(self, inputs, leniency=0.0, constraints=None):
+        flags = np.ones(len(inputs.rows), bool)
+        for constraint in self.constraints if constraints is None else constraints:
+            flags &= constraint.values(inputs, leniency).all(axis=1)
+        return flags
+
+    def feature(self, column=None):
+        if column is None:
+            columns = ["a", "c", *"b" * 2, *"d" * bool(self.world.relation)]
+            column = self.pick(*(columns[:2] if "missing" in self.traits else columns))
+        return Term(treeopt.feature(self.names[column]), lambda at: at.column(column).astype(float))
+
+    def membership(self):
+        column, values = self.pick(("kind", LABELS[:2]), ("kind", LABELS[2:]), ("a", [2, 5]))
+        ours = self.feature(column).ours.isin([self.world.own(column, own) for own in values])
+        return Term(ours, lambda at: 1.0 * np.isin(at.column(column), values))
+
+    def read(self, model):
+        """The model as the user passes it: as fitted, or read once."""
+        if model.target == "multiclass" and model.library not in ("forest", "optimal"):
+            self.traits.add("softmax")
+        elif (model.library, model.target) == ("boosting", "binary"):
+            self.traits.add("blend")
+        elif model.target == "count" or model.library not in ("forest", "optimal"):
+            self.traits.add("link" if model.target != "number" else "score")
+        if self.chance(0.1):
+            return treeopt.Ensemble.from_model(model.fitted, self.options["data"])
+        return model.fitted
+
+    def output(self, model):
+        return int(self.random.integers(model.n_classes)) if model.n_classes else None
+
+    def prediction(self):
+        model, fixed, scenario = self.pick(*self.models), None, None
+        output = self.output(model)
+        if self.chance(0.1):
+            fixed, scenario = {self.names["c"]: 1}, lambda rows: rows.assign(c=1)
+        elif self.chance(0.1):
+            self.traits.add("shifted")
+            fixed = {self.names["a"]: self.feature("a").ours + 1}
+            scenario = lambda rows: rows.assign(a=rows["a"] + 1)  # noqa: E731
+        ours = treeopt.prediction(self.read(model), output, fixed=fixed)
+        return Term(ours, lambda at: at.predicted(model.predict, output, scenario=scenario))
+
+    def changes(self, rows, row):
+        """How far each column of the rows is from a row, as a share of its range; by column."""
+        sizes = {}
+        for column, own in row.items():
+            if column == "kind" and not self.world.is_array:
+                sizes[column] = 1.0 * (rows[column].to_numpy() != own)
+                continue
+            new, span = rows[column], self.world.data[column]
+            if column == "kind":
+                new, own, span = new.map(LABELS.index), LABELS.index(own), pd.Series([0, 2])
+            size = np.abs(new.to_numpy(float) - own) / (span.max() - span.min())
+            sizes[column] = np.where(new.isna() & np.isnan(own), 0, np.nan_to_num(size, nan=1))
+        return pd.DataFrame(sizes)
+
+    def distance(self):
+        row = {column: self.pick(*LEVELS[column]) for column in self.pick("ab", "abc", "ac")}
+        norm, named = self.pick(0, 1, 1, 2, np.inf), {self.names[k]: v for k, v in row.items()}
+        self.traits |= {"distance"} | ({"nonlinear"} if norm > 1 else set())
+        ours = treeopt.distance(named, norm=norm) if norm else treeopt.changes(named)
+        return Term(ours, lambda at: np.linalg.norm(self.changes(at.rows, row), norm, 1, True))
+
+    def expression(self, depth):
+        if depth == 0:
+            leaves = [self.feature] * 3 + [self.prediction] * 6 + [self.distance, self.membership]
+            return self.pick(*leaves)()
+        one, two = self.expression(depth - 1), self.expression(self.random.integers(depth))
+        k = self.pick(-2, -0.5, 0.25, 1, 1.5)
+        ways = [
+            *[lambda x, y, _: x + k * y] * 6,
+            lambda x, y, _: (x + k) * y,
+            lambda x, y, _: x * y,
+            lambda x, y, _: x / (abs(y) + 1),
+            lambda x, y, library: library.minimum(x, k * y),
+            lambda x, y, library: library.maximum(x, y + k),
+            lambda x, y, _: abs(x - k) - y,
+            lambda x, y, _: x + k * np.log(y**2 + 1),
+        ]
+        way = self.pick(*ways)
+        self.traits.add("sum" if way is ways[0] else "nonlinear")
+        return Term(
+            way(one.ours, two.ours, treeopt), lambda at: way(one.values(at), two.values(at), np)
+        )
+
+    def objective(self):
+        """A bare model sets the option `output`."""
+        if self.chance(0.7):
+            return self.expression(self.pick(0, 1, 1, 2))
+        model = self.models[0]
+        output = self.options["output"] = self.output(model)
+        return Term(self.read(model), lambda at: at.predicted(model.predict, output))
+
+    def clear_limit(self, values, share):
+        """A number near a quantile of the values, and so far from each that no rounding decides."""
+        levels = np.unique(values)
+        gaps = np.flatnonzero(np.diff(levels) > 1e-3)
+        if not len(gaps):
+            return float(levels[-1] + 1 if share > 0.5 else levels[0] - 1)
+        place = gaps[np.abs(levels[gaps] - np.quantile(values, share)).argmin()]
+        return float(levels[place] + 0.437 * (levels[place + 1] - levels[place]))
+
+    def comparison(self, term):
+        values, sign = term.values(self.sample), self.pick(1, -1)
+        if (values % 1 == 0).all() and not self.is_continuous and self.chance(0.2):
+            limit = self.pick(*values.ravel())
+            return Term(term.ours == limit, lambda at, _: np.isclose(term.values(at), limit))
+        limit = self.clear_limit(values, 0.5 + sign * self.random.uniform(-0.15, 0.4))
+        return Term(
+            term.ours <= limit if sign > 0 else term.ours >= limit,
+            lambda at, leniency: sign * (term.values(at) - limit) <= leniency,
+        )
+
+    def predicts(self, model, label):
+        return Term(
+            treeopt.predicts(self.read(model), label),
+            lambda at, _: at.predicted(model.classify) == label,
+        )
+
+    def constraint(self, depth):
+        if depth:
+            one, two = self.constraint(depth - 1), self.constraint(0)
+            self.traits.add("logic")
+            join = self.pick(operator.or_, operator.or_, operator.and_)
+            if self.chance(0.3):
+                inner = one
+                one = Term(~inner.ours, lambda at, leniency: ~inner.values(at, -leniency))
+            return Term(
+                join(one.ours, two.ours),
+                lambda at, leniency: join(one.values(at, leniency), two.values(at, leniency)),
+            )
+        model = self.pick(*self.models)
+        if model.n_classes and self.chance(0.3):
+            return self.predicts(model, self.output(model))
+        if self.chance(0.1):
+            member = self.membership()
+            return Term(member.ours, lambda at, _: member.values(at) > 0)
+        return self.comparison(self.expression(self.pick(0, 0, 1)))
