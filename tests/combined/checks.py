@@ -110,7 +110,7 @@ def optimize(case):
     assert all(result.x[name] in own for name, own in result.ranges.items())
     if case.chance(0.2):
         assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["status"] == result.status
-        assert repr(result).startswith(sense.capitalize())
+        assert f"{result.value:.7g}" in repr(result)
     if case.constraints and not case.limit and not case.is_continuous and case.chance(0.3):
         gains = result.explain()["gain"]
         if len(gains) == len(case.constraints):  # Both sides of an `&` may get a row.
