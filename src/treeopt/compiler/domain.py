@@ -112,9 +112,10 @@ def build_domain(
 
 def decoded(features: Sequence[Feature], kinds: Kinds, x: np.ndarray) -> list[Any]:
     """The user's value of each feature, for one encoded input."""
-    values: list[Any] = x[: len(features)].tolist()
-    is_discrete = (kinds.categorical | kinds.integer) & ~np.isnan(x)
-    for index in np.flatnonzero(is_discrete[: len(features)]).tolist():
+    x = x[: len(features)]
+    values: list[Any] = x.tolist()
+    is_discrete = (kinds.categorical | kinds.integer)[: len(x)] & ~np.isnan(x)
+    for index in np.flatnonzero(is_discrete).tolist():
         whole, labels = int(values[index]), features[index].categories
         values[index] = labels[whole] if labels else bool(whole) if kinds.boolean[index] else whole
     return values

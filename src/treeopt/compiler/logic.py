@@ -1,4 +1,4 @@
-"""Requirements joined by "or", and their negations."""
+"""Requirements joined by "and" or "or", and their negations."""
 
 import itertools
 import math
@@ -6,13 +6,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treeopt.compiler.formulas import Formula, Membership, Requirement, greatest, least, summed
+from treeopt.compiler.formulas import Compound, Formula, Membership, Requirement, greatest, least, summed
 from treeopt.compiler.space import Space
 from treeopt.expressions.constraints import Constraint
+from treeopt.problem.operations import MAXIMUM
 
 _MOST_CLAUSES = 64
 
 Options = Sequence[Sequence[Requirement]]  # all the requirements of at least one must hold
+
+
+def conjuncts(formula: Formula) -> list[Formula]:
+    """Simpler formulas that are all at least 0 exactly if this one is.
+
+    `abs(a - b) <= 5` is two linear limits. A formula with predictions stays whole, as its limit is
+    moved as one to allow for their rounding.
+    """
+    maxima = [p for p in formula.parts if isinstance(p, Compound) and p.kind == MAXIMUM]
+    if len(maxima) != 1 or (coefficient := formula.parts[maxima[0]]) > 0 or formula.outputs:
+        return [formula]
+    rest = summed([formula, Formula({maxima[0]: -coefficient})])
+    sides = (summed([rest, operand.times(coefficient)]) for operand in maxima[0].formulas)
+    return [own for side in sides for own in conjuncts(side)]
 
 
 def opposite(space: Space, requirement: Requirement) -> Requirement:

@@ -37,7 +37,11 @@ def read_space(
         (model, adapters.read(model, table, partial(named.lacking, model)))
         for model in models.values()
     ]
-    space = Space(fitted, table, mentioned if models else declared + mentioned, declared)
+    if not models and table is None:  # Nothing else says which features there are.
+        mentioned = declared + mentioned
+    known = {feature.name for _, own in fitted for feature in own.ensemble.features}
+    helpers = {name: named.of_helper(name) for name in {*declared} & {*mentioned} - known}
+    space = Space(fitted, table, mentioned, helpers)
     space.offer(named.offered(space))
     if derived is None:
         relations = space.once("relations", partial(find_relations, space))

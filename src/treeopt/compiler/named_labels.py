@@ -1,6 +1,6 @@
 """The labels that the user names outside `data`, of which a model may never have seen some."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from treeopt.adapters import NOT_STORED, Fitted
@@ -46,6 +46,22 @@ class NamedLabels:
             elif index in declared:  # otherwise, nothing says which labels there are to choose
                 lacking[index] = sorted_labels(labels)
         return {index: labels for index, labels in lacking.items() if labels}
+
+    def of_helper(self, name: Hashable) -> tuple[Hashable, ...] | None:
+        """The labels of a feature that only expressions read; None if it is a number."""
+        bound = self._limits.bounds.get(name)
+        given = [*(bound if isinstance(bound, Set) else ()), self._limits.fixed.get(name)]
+        given += bound.values if isinstance(bound, Categories) else ()
+        table, keys = self._held or (None, None)
+        if table is not None and keys is not None and name in keys[: table.width]:
+            position = keys.index(name)
+            given += table.labels(position) if table.holds_labels(position) else ()
+        labels = sorted_labels(_labels(given))
+        if not any(isinstance(label, str) for label in labels):
+            return None
+        tests = (t for t in self._terms if isinstance(t, Member) and t.name == name)
+        tested = _labels([value for test in tests for value in test.values])
+        return labels + _unseen(Feature(name, labels), tested)
 
     def offered(self, space: Space) -> dict[int, set[Hashable]]:
         """By feature, the labels that an expression names, and so may be wanted in the answer."""
@@ -95,11 +111,12 @@ def _by_feature(space: Space, named: Iterable[tuple[Any, Any]]) -> dict[int, set
     for key, values in named:
         index = _categorical(space, key)
         if index is not None and isinstance(values, Collection) and not isinstance(values, str):
-            own = (
-                x for x in python_labels(values) if isinstance(x, Hashable) and not is_missing(x)
-            )
-            labels.setdefault(index, set()).update(own)
+            labels.setdefault(index, set()).update(_labels(values))
     return labels
+
+
+def _labels(values: Collection[Any]) -> set[Hashable]:
+    return {x for x in python_labels(values) if isinstance(x, Hashable) and not is_missing(x)}
 
 
 def _unseen(feature: Feature, labels: set[Hashable]) -> tuple[Hashable, ...]:

@@ -22,7 +22,7 @@ from treeopt.compiler.formulas import (
     least,
     summed,
 )
-from treeopt.compiler.logic import any_of, opposite
+from treeopt.compiler.logic import any_of, conjuncts, opposite
 from treeopt.compiler.near import fit_typicality
 from treeopt.compiler.relations import Relation
 from treeopt.compiler.source import Source
@@ -134,7 +134,8 @@ class Resolver:
         # Moving numbers from side to side rounds, except in a plain `prediction >= number`.
         is_exact = len(formula.parts) == 1 and abs(sum(formula.outputs.values())) == 1
         is_exact &= not (left.terms and left.constant) and not (right.terms and right.constant)
-        return [Requirement(constraint, formula.times(sign), is_exact) for sign in signs]
+        sides = (own for sign in signs for own in conjuncts(formula.times(sign)))
+        return [Requirement(constraint, side, is_exact) for side in sides]
 
     def source(self, model: Any, fixed: Sequence[tuple[Any, Any]] = ()) -> Source:
         fitted, tolerances = self.space.fitted(model), self.tolerances
@@ -159,6 +160,11 @@ class Resolver:
         """The same terms, in a problem where only some of the relations hold."""
         other = copy.copy(self)
         dropped = {own.feature for own in self.relations} - {own.feature for own in relations}
+        # Such a feature no longer deviates with its parts, so its copy just equals it.
+        tolerances = self.tolerances
+        following = tuple(index for index in tolerances.derived if index not in dropped)
+        other.tolerances = tolerances._replace(derived=following)
+        dropped |= {*tolerances.copies[np.isin(tolerances.feature, [*dropped])].tolist()}
         other.derived = {index: own for index, own in self.derived.items() if index not in dropped}
         if dropped:  # Their formulas stand in for them in whatever has been resolved.
             other._parts = {t: own for t, own in self._parts.items() if not isinstance(t, Function)}

@@ -137,13 +137,17 @@ class _SpaceWithCopies(Space):
         return self._own.has_dtype(kind)[self._origin]
 
     def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
-        return self._own.observed(self._origin[features], rows)
+        return self._own.observed(self._columns(features), rows)
 
     def summary(self, compute: Any, features: np.ndarray) -> np.ndarray:
-        return self._own.summary(compute, self._origin[features])
+        return self._own.summary(compute, self._columns(features))
 
     def typical(self, features: np.ndarray) -> np.ndarray:
-        return self._own.typical(self._origin[features])
+        return self._own.typical(self._columns(features))
+
+    def _columns(self, features: np.ndarray) -> np.ndarray:
+        """A scenario's pins come after the copies, and are beyond the columns of `data`."""
+        return np.append(self._origin, len(self._origin))[np.minimum(features, len(self._origin))]
 
 
 class _SecondResolver(Resolver):

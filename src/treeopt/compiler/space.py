@@ -40,9 +40,12 @@ class Space:
         models: Sequence[tuple[Any, Fitted]],
         table: Table | None = None,
         mentioned: Iterable[Any] = (),
-        declared: Iterable[Any] = (),
+        declared: Mapping[Any, tuple[Hashable, ...] | None] = {},
     ) -> None:
-        """Expressions may mention columns of `data`, or `declared` names, that no model reads."""
+        """Expressions may mention columns of `data`, or `declared` names, that no model reads.
+
+        A declared name comes with its labels, or with None if it is a number.
+        """
         self.models, self.data = list(models), table
         self.features = list(models[0][1].ensemble.features) if models else []
         self._positions = {feature[0]: i for i, feature in enumerate(self.features)}
@@ -63,10 +66,9 @@ class Space:
             self._known = table.memo.of_features(tuple(self.features))
             self.table = self._known.get("table") or self._read(table)
         self.width = 0 if table is None else len(self.features)  # the features that `data` holds
-        declared = set(declared)
         for name in unknown:
             if name not in self._positions and (name in declared or not (models or table)):
-                self._add(Feature(name))
+                self._add(Feature(name, declared.get(name)))
         # The columns that models compute for themselves. Equal ones are shared.
         self.computed: dict[int, Any] = {}
         self._computed_by = [
@@ -243,7 +245,7 @@ class Space:
 
     def ranks(self, index: int) -> np.ndarray | None:
         """Each label's place, by code, if the feature is an ordered category in `data`."""
-        if self.data is None or self.table is None or not self.table.present[index]:
+        if self.data is None or self.table is None or not self.table.present[index : index + 1].any():
             return None
         dtype = self.data.column(self.table.positions[index]).dtype
         if not getattr(dtype, "ordered", False):

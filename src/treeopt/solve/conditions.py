@@ -46,23 +46,16 @@ class Condition(Constraint):
         if self.is_near or any(DistanceTerm in map(type, r.formula.flat_parts()) for r in given):
             self._text = partial(str, self._text())
         # A test of labels is met or not, so its slack says nothing.
-        self.is_test = formula.is_bound and isinstance(next(iter(formula.parts)), Membership)
+        self.is_test = all(_is_test(own.formula) for own in given)
         self.is_logical = not isinstance(constraint, Comparison | Decision | Near)
         self.is_test |= self.is_logical
-        self.relation, self._right = ">=", Formula({})
-        self._constant = formula.constant  # of the left side
+        self.relation, self.sides = ">=", (formula, Formula({}))
         if isinstance(constraint, Comparison):
-            self.relation, self._right = constraint.relation, resolver.formula(constraint.right)
-            self._constant = constraint.left.constant
+            self.relation = constraint.relation
             if self.is_test and hasattr(constraint.left, "name"):  # as in feature("kind") == 2
-                self._right = Formula({}, 1.0)
-
-    @property
-    def sides(self) -> tuple[Formula, Formula]:
-        parts = self.requirements[0].formula.times(-1.0 if self.relation == "<=" else 1.0).parts
-        for part, coefficient in self._right.parts.items():
-            parts[part] = parts.get(part, 0.0) + coefficient
-        return Formula(parts, self._constant), self._right
+                self.sides = Formula(formula.parts), Formula({}, 1.0)
+            else:
+                self.sides = resolver.formula(constraint.left), resolver.formula(constraint.right)
 
     @property
     def has_worst_case(self) -> bool:
@@ -71,6 +64,10 @@ class Condition(Constraint):
 
     def describe(self, models: ModelNames) -> str:
         return self._text()
+
+
+def _is_test(formula: Formula) -> bool:
+    return formula.is_bound and isinstance(next(iter(formula.parts)), Membership)
 
 
 def _restated(requirement: Requirement, condition: Condition) -> Requirement:

@@ -44,7 +44,7 @@ class _Inverse:
         score = np.asarray(score, np.float64) * self.direction
         inner = score if self.link is None else self.link(score)
         values = np.clip(inner, self.low, self.high).ravel()
-        for step in self.steps:
+        for step in self.steps if len(values) else ():  # scikit-learn refuses an empty array
             values = self.undo(step, values)
         return values.astype(np.float64).reshape(score.shape)
 

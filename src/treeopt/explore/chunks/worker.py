@@ -29,7 +29,10 @@ class Worker:
         self._prepared, self._held, self._cells = prepared, held, problem.cells
         self._run, self._each = replace(run, progress=Progress(False)), each
         self._decided = np.setdiff1d(np.arange(len(prepared.task.layout.space.names)), held)
-        self._is_sloped = has_slope(problem)[held]
+        # A derived feature is computed from its parts' values, even if nothing else reads those.
+        layout = prepared.task.layout
+        is_tied = np.isin(held, [*layout.derived_parts, *layout.derived])
+        self._needs_value = has_slope(problem)[held] | is_tied
         self._remembered: dict[bytes, tuple[Any, ...]] = {}
         self._batches = Batches(len(problem.allowed))
         self.batch_size = min(_MOST_ROWS, self._batches.largest)
@@ -67,7 +70,7 @@ class Worker:
     def _keys(self, chunk: Chunk) -> np.ndarray:
         """Bytes for each row, which are equal for rows that have the same answer."""
         cell = locate(self._cells, self._held, chunk.values)
-        keys = np.ascontiguousarray(np.where(self._is_sloped, chunk.values, cell))
+        keys = np.ascontiguousarray(np.where(self._needs_value, chunk.values, cell))
         return keys.view(f"V{keys.itemsize * len(self._held)}").ravel()
 
     def _solve(self, values: np.ndarray, seconds: float) -> tuple[Any, ...]:
