@@ -8,7 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # LightGBM takes every core regardless. Its threads then at least sleep while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "combined")
 
 
 def pytest_collection_modifyitems(items):

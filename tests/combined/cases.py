@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-
-import treeopt
 from combined.worlds import (
     ARRAYS,
     FRAMES,
@@ -20,6 +18,8 @@ from combined.worlds import (
     Model,
     World,
 )
+
+import treeopt
 
 
 class Term(NamedTuple):
@@ -74,7 +74,10 @@ class Case:
         self.random, self.traits = np.random.default_rng(seed), set()
         relation = self.pick(None, None, None, *RELATIONS)
         self.world = World(self.pick("ascii", "accents", "numbers"), relation, self.chance(0.2))
-        self.names, self.form = self.world.names, self.pick(*ARRAYS if self.world.is_array else FRAMES)
+        self.names, self.form = (
+            self.world.names,
+            self.pick(*ARRAYS if self.world.is_array else FRAMES),
+        )
         self.models = [self.model(), self.model()]
         self.options, self.levels, self.tolerance = {}, dict(LEVELS), {}
         self.constraints, self.is_continuous = [], False
@@ -199,6 +202,7 @@ class Case:
         return Term(treeopt.feature(self.names[column]), lambda at: at.column(column).astype(float))
 
     def membership(self):
+        self.traits.add("membership")
         column, values = self.pick(("kind", LABELS[:2]), ("kind", LABELS[2:]), ("a", [2, 5]))
         ours = self.feature(column).ours.isin([self.world.own(column, own) for own in values])
         return Term(ours, lambda at: 1.0 * np.isin(at.column(column), values))
@@ -222,6 +226,7 @@ class Case:
         model, fixed, scenario = self.pick(*self.models), None, None
         output = self.output(model)
         if self.chance(0.1):
+            self.traits.add("scenario")
             fixed, scenario = {self.names["c"]: 1}, lambda rows: rows.assign(c=1)
         elif self.chance(0.1):
             self.traits.add("shifted")

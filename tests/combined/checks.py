@@ -10,12 +10,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from combined.cases import Inputs, Term
+from combined.worlds import LABELS, LEVELS
 from scipy.optimize import milp
 from support.host_models import HOSTS
 
 import treeopt
-from combined.cases import Inputs, Term
-from combined.worlds import LABELS, LEVELS
 
 CLOSE = 2e-5  # xgboost adds in float32
 SIGNS = {"max": 1, "min": -1}
@@ -95,7 +95,9 @@ def check_frame(case, frame, rows, objective, sign, rivals, levels=None):
     is_answered = frame["value"].notna().to_numpy()
     if is_answered.any():
         inputs = checked(case, rows[is_answered], levels)
-        assert sign * frame["value"][is_answered].to_numpy() == close(worst(objective, sign, inputs))
+        assert sign * frame["value"][is_answered].to_numpy() == close(
+            worst(objective, sign, inputs)
+        )
     for row, own in zip(frame[["status", "value", "bound"]].to_numpy(), rivals, strict=True):
         check_bound(case, row[0], sign * row[1], sign * row[2], own)
 
@@ -207,7 +209,10 @@ def profile(case):
 def pareto(case):
     first, sense, values, holds = draw_problem(case)
     second, other = case.expression(case.pick(0, 0, 1)), case.pick(*SIGNS)
-    signs, goals = np.array([SIGNS[sense], SIGNS[other]]), [(first.ours, sense), (second.ours, other)]
+    signs, goals = (
+        np.array([SIGNS[sense], SIGNS[other]]),
+        [(first.ours, sense), (second.ours, other)],
+    )
     rivals = np.c_[values, worst(second, signs[1], case.grid)][holds]
     n_points = 3 if case.is_continuous or case.chance(0.3) else None
     front = attempt(case, holds.any(), treeopt.pareto, goals, n_points=n_points)
@@ -238,11 +243,17 @@ def window(case):
     found = attempt(case, case.holds(case.grid).any(), treeopt.window)
     if found is None:
         return
-    checked(case, case.world.plain([found.x]), case.levels | {"b": [*axes["b"], found.x[case.names["b"]]]})
+    checked(
+        case,
+        case.world.plain([found.x]),
+        case.levels | {"b": [*axes["b"], found.x[case.names["b"]]]},
+    )
     is_inside = np.ones(len(is_safe), bool)
     for column, values in axes.items():
         within = found.ranges[case.names[column]]
-        is_inside &= fine.rows[column].isin([v for v in values if case.world.own(column, v) in within])
+        is_inside &= fine.rows[column].isin(
+            [v for v in values if case.world.own(column, v) in within]
+        )
     assert is_safe[is_inside].all()
     if case.world.relation in ("product", "ratio") and is_free:
         return  # The axis of b does not meet every stretch of d.
@@ -268,7 +279,8 @@ def counterfactuals(case):
     model, world = case.models[0], case.world
     case.draw_tolerance(0.15)
     case.draw_constraints(counts=(0, 0, 1))
-    rows = world.data.sample(2, random_state=case.random, ignore_index=True)
+    rows = world.data[world.data["kind"].isin(case.tolerance.get("kind", LABELS))]
+    rows = rows.sample(2, random_state=case.random, ignore_index=True)
     rows = rows.assign(b=rows["b"] if "missing" in case.traits else rows["b"].fillna(1.0))
     rows, norm = world.derive(rows), case.pick(0, 1, 1, 2, "inf")
     case.traits |= {"nonlinear"} if norm in (2, "inf") else set()
@@ -288,7 +300,9 @@ def counterfactuals(case):
         "increase": [case.names[own] for own in increase],
         "weights": {case.names[own]: factor for own, factor in weights.items()},
     }
-    frame = attempt(case, True, treeopt.counterfactuals, case.read(model), case.table(rows), target, **keywords)
+    frame = attempt(
+        case, True, treeopt.counterfactuals, case.read(model), case.table(rows), target, **keywords
+    )
     if frame is None:
         return
     answers, constraints = world.plain(frame), [*case.constraints, goal]
@@ -362,7 +376,9 @@ def monotonicity(case):
     column, increasing = case.pick("a", "b", "c"), case.chance(0.5)
     model, values = draw_pairs(case, [column])
     is_feasible, sign = not np.isnan(values).all(), -1 if increasing else 1
-    found = attempt(case, is_feasible, treeopt.monotonicity, model, case.names[column], increasing=increasing)
+    found = attempt(
+        case, is_feasible, treeopt.monotonicity, model, case.names[column], increasing=increasing
+    )
     if found is None:
         return
     values = sign * values[:, ~np.isnan(case.levels[column])]

@@ -90,7 +90,8 @@ def _products(sample: np.ndarray) -> Iterator[list[int]]:
     order = totals.argsort()
     first = totals[order].searchsorted(pairs * (1 - FLOAT32_ROUNDING))
     end = totals[order].searchsorted(pairs * (1 + FLOAT32_ROUNDING))
-    for a, b in np.argwhere(np.triu(first < end)).tolist():
+    # Sparse columns are often all 0 in the sample, and would match every pair that never overlaps.
+    for a, b in np.argwhere(np.triu((first < end) & (pairs > 0))).tolist():
         for c in order[first[a, b] : end[a, b]].tolist():
             if c not in (a, b):
                 error = np.abs(sample[:, a] * sample[:, b] - sample[:, c])

@@ -193,6 +193,16 @@ class Formula(NamedTuple):
             parts[features.get(part, part) if isinstance(part, int) else part] = coefficient
         return Formula(parts, self.constant)
 
+    def expanded(self, derived: Mapping[int, "Formula"]) -> "Formula":
+        """A formula of numbers and tests, with the formulas of derived numbers in their place."""
+        addends = [Formula({}, self.constant)]
+        for part, coefficient in self.parts.items():
+            if isinstance(part, Compound):
+                part = replace(part, operands=tuple(f.expanded(derived).key for f in part.formulas))
+            own = derived.get(part) if isinstance(part, int) else None
+            addends.append((own or Formula({part: 1.0})).times(coefficient))
+        return summed(addends)
+
     @property
     def features(self) -> set[int]:
         """The features that it reads as numbers, or tests."""

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treeopt.compiler.formulas import Compound, Formula, Membership, Requirement, greatest, least, summed
+from treeopt.compiler.formulas import (
+    Compound,
+    Formula,
+    Membership,
+    Requirement,
+    greatest,
+    least,
+    summed,
+)
 from treeopt.compiler.space import Space
 from treeopt.expressions.constraints import Constraint
 from treeopt.problem.operations import MAXIMUM

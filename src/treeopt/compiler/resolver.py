@@ -212,7 +212,9 @@ class Resolver:
                         f"{self.space.names[index]!r} is derived from a feature that this "
                         "prediction fixes, and from one with a `tolerance`. Fix it there too."
                     )
-                pinned[index] = self.derived_copy(index, formula.renamed(pinned))
+                pinned[index] = self.derived_copy(
+                    index, formula.renamed(pinned).expanded(self.derived)
+                )
 
     def derived_copy(self, index: int, formula: Formula) -> int:
         """A copy of a feature that takes the value of a formula of the other features."""

@@ -38,6 +38,11 @@ class Source:
         trees = self.trees
         return np.flatnonzero((trees.left >= 0) & ((trees.subset >= 0) == categorical))
 
+    def thresholds(self, feature: int) -> np.ndarray:
+        """Those of the splits on one of the problem's numbers."""
+        nodes = self.split_nodes(categorical=False)
+        return self.trees.threshold[nodes[self.columns[self.trees.feature[nodes]] == feature]]
+
     def recode(self, column: int, values: np.ndarray) -> np.ndarray:
         """The problem's encoded values for a column, in the model's own codes."""
         if column not in self._codes:

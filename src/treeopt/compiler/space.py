@@ -245,7 +245,11 @@ class Space:
 
     def ranks(self, index: int) -> np.ndarray | None:
         """Each label's place, by code, if the feature is an ordered category in `data`."""
-        if self.data is None or self.table is None or not self.table.present[index : index + 1].any():
+        if (
+            self.data is None
+            or self.table is None
+            or not self.table.present[index : index + 1].any()
+        ):
             return None
         dtype = self.data.column(self.table.positions[index]).dtype
         if not getattr(dtype, "ordered", False):

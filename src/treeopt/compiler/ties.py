@@ -154,17 +154,26 @@ def recomputed(
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
         cell = locate(cells, np.array(feature), value)
-        # A value that misses all cells only by rounding is at a bound, which is no threshold.
+        # A value that misses all cells only by rounding is at a bound, and is moved onto it.
         nearest = np.clip(
             layout.kinds.nearest(feature, value), cells.low[chosen], cells.high[chosen]
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
         is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
+        is_moved = is_near & (nearest != value) & (cells.low[chosen] < cells.high[chosen])
+        if is_moved.any() and not layout.kinds.has_step[feature]:
+            is_near &= ~(is_moved & _is_parted(layout, feature, value, nearest))
         cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
         is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[np.arange(len(cell)), cell]
         points.cell[:, feature] = np.where(is_met[:, place], cell, chosen)
         points.x[:, feature] = np.where(is_met[:, place], value, points.x[:, feature])
     return is_met
+
+
+def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For pairs of a feature's values, whether some tree tells the two apart."""
+    thresholds = np.sort(np.concatenate([[], *(own.thresholds(feature) for own in layout.sources)]))
+    return thresholds.searchsorted(first) != thresholds.searchsorted(second)
 
 
 def span_of(layout: Layout, feature: int, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:

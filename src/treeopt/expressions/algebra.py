@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from numbers import Integral
 from typing import Any, NoReturn
@@ -15,6 +16,8 @@ from treeopt.core.arguments import unwrapped
 from treeopt.errors import InputError
 from treeopt.expressions.constraints import AllOf, AnyOf, Comparison, Constraint, as_condition
 from treeopt.expressions.terms import (
+    MAX_DEPTH,
+    MAX_TERMS,
     Function,
     Input,
     Member,
@@ -116,7 +119,7 @@ class Expression:
         items: list[tuple[Term, float]] = []
         for term, coefficient in self.terms.items():
             if isinstance(term, Function):
-                term = Function(term.name, tuple(own.renamed(names) for own in term.operands))
+                term = replace(term, operands=tuple(own.renamed(names) for own in term.operands))
             items.append(
                 (Input(names[term.name]) if isinstance(term, Input) else term, coefficient)
             )
@@ -336,7 +339,16 @@ class Indicator(Expression):
 
 
 def function_of(name: str, *operands: Expression) -> Expression:
-    return Expression([(Function(name, operands), 1.0)])
+    inner = [term for own in operands for term in own.terms if isinstance(term, Function)]
+    depth = 1 + max((term.depth for term in inner), default=0)
+    size = sum(own._count for own in operands) + sum(term.size for term in inner)
+    if depth > MAX_DEPTH or size > MAX_TERMS:
+        raise InputError(
+            f"This expression nests {depth} products, ratios or functions, with {size:,} terms "
+            f"once written out. treeopt takes at most {MAX_DEPTH} levels and {MAX_TERMS:,} terms. "
+            "Give a repeated part a helper variable in `bounds`, and tie it with ==."
+        )
+    return Expression([(Function(name, operands, depth, size), 1.0)])
 
 
 def as_operand(value: Any) -> Expression:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from treeopt.errors import InputError
-from treeopt.expressions.terms import ModelNames, Nearness, Prediction
+from treeopt.expressions.terms import MAX_DEPTH, ModelNames, Nearness, Prediction
 
 if TYPE_CHECKING:
     from treeopt.expressions.algebra import Expression
@@ -16,6 +16,7 @@ class Constraint:
     """A condition on the inputs, for the `constraints` argument."""
 
     name: Hashable = None  # its key in a dict of constraints; only treeopt's own copies have one
+    depth = 0  # of the logic that is nested in it
 
     def describe(self, models: ModelNames) -> str:
         """The condition as it was written."""
@@ -58,7 +59,7 @@ class _Joined(Constraint):
     symbol: str
 
     def __init__(self, parts: list[Constraint]) -> None:
-        self.parts = parts
+        self.parts, self.depth = parts, _depth_over(parts)
 
     @classmethod
     def of(cls, *sides: Any) -> Constraint:
@@ -89,7 +90,7 @@ class Negation(Constraint):
     """That a constraint does not hold."""
 
     def __init__(self, part: Constraint) -> None:
-        self.part = part
+        self.part, self.depth = part, _depth_over([part])
 
     def members(self) -> Iterator[Constraint]:
         return self.part.members()
@@ -149,6 +150,15 @@ def as_condition(value: Any, symbol: str) -> Constraint:
             "comparison, as in (a == 0) | ~(b <= 60)."
         )
     return value
+
+
+def _depth_over(parts: list[Constraint]) -> int:
+    if (depth := max((part.depth for part in parts), default=0)) >= MAX_DEPTH:
+        raise InputError(
+            f"This constraint nests &, | and ~ more than {MAX_DEPTH} deep, which is the most that "
+            "treeopt takes. Write it as several constraints."
+        )
+    return depth + 1
 
 
 def _bracketed(constraint: Constraint, models: ModelNames) -> str:

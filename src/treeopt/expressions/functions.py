@@ -19,7 +19,7 @@ from treeopt.expressions.algebra import (
     function_of,
 )
 from treeopt.expressions.constraints import Constraint, Decision, Near
-from treeopt.expressions.terms import Deviation, Nearness, Prediction, Total
+from treeopt.expressions.terms import Deviation, Function, Nearness, Prediction, Total
 
 _NORMS = (1, 2, "inf", math.inf)
 
@@ -137,7 +137,14 @@ def _extreme(name: str, given: tuple[Any, ...]) -> Expression:
     items = given[0] if len(given) == 1 and _is_many(given[0]) else given
     if not (operands := [as_operand(item) for item in items]):
         raise InputError(f"{name}() needs at least one expression.")
+    operands = [own for operand in operands for own in _unnested(name, operand)]
     return function_of(name, *operands) if len(operands) > 1 else operands[0]
+
+
+def _unnested(name: str, operand: Expression) -> tuple[Expression, ...]:
+    """A maximum of maxima is one maximum, so a running maximum does not nest ever deeper."""
+    term = next(iter(operand.terms), None) if operand.is_atom else None
+    return term.operands if isinstance(term, Function) and term.name == name else (operand,)
 
 
 def total(expression: Any) -> Expression:

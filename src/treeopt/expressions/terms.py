@@ -9,6 +9,9 @@ import numpy as np
 
 ModelNames = Mapping[int, str]  # by a model's `id`; any other model goes by its class
 
+MAX_DEPTH = 100  # of nested functions or logic; each level takes several of Python's 1,000 frames
+MAX_TERMS = 1_000_000  # within one function
+
 _SHOWN_OPERANDS = 8
 
 
@@ -79,6 +82,8 @@ class Function:
 
     name: str
     operands: tuple[Any, ...]
+    depth: int = 1  # of the functions that are nested in it, itself included
+    size: int = 0  # the terms in it, each counted as often as it is used
 
     def describe(self, models: ModelNames) -> str:
         texts = [operand.describe(models) for operand in self.operands[:_SHOWN_OPERANDS]]

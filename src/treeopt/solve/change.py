@@ -8,7 +8,7 @@ cancel. Each input that meets the tangents either has that change, or yields one
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +22,9 @@ from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import evaluate, scores_at
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled
 from treeopt.problem.local_search import LocalSearch
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import Outcome, Solver, Starts
 from treeopt.problem.structure import Points, Problem, Rows
+from treeopt.solve.wrapper import Wrapper
 
 _MOVES = 100  # Local search pairs up so many moves of each of two kinds,
 _TRIED = 32  # and evaluates so many of the pairs.
@@ -92,20 +93,11 @@ class _Change(NamedTuple):
         return self.shift + self.scale * change
 
 
-@dataclass(frozen=True)
-class ChangeSolver:
+class ChangeSolver(Wrapper):
     """Takes a row 0 that is such a change, and leaves all else to a solver of operations."""
 
-    solver: Solver
-
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        if _Change.of(problem.rows) is None:
-            return self.solver.prepare(problem)
-        return FromScratch(problem, self._solve)
+    def _applies(self, problem: Problem) -> bool:
+        return _Change.of(problem.rows) is not None
 
     def _solve(self, problem: Problem, run: Run, starts: Starts | None) -> Outcome:
         change = _Change.of(problem.rows)  # A variant may have added terms to row 0.

@@ -15,28 +15,22 @@ from treeopt.core.tolerances import FAR, TIE
 from treeopt.problem.bounds import far_cells, row_range
 from treeopt.problem.cells import allowed_extent, cell_features
 from treeopt.problem.edit import Variant
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import FromScratch, Outcome, Starts
 from treeopt.problem.structure import Problem
+from treeopt.solve.wrapper import Wrapper
 
 _GROWTH = 100 * FAR  # from one scale to the next
 
 
 @dataclass(frozen=True)
-class ScaleByScale:
+class ScaleByScale(Wrapper):
     """A solver that gives another solver only inputs of one scale at a time."""
 
-    solver: Solver
     sizes: np.ndarray  # (features,) the usual size of each feature's values
     close_ends: Callable[[Problem], Problem]
 
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        if len(far_cells(problem, self.sizes)):
-            return FromScratch(problem, self._solve)
-        return self.solver.prepare(problem)
+    def _applies(self, problem: Problem) -> bool:
+        return len(far_cells(problem, self.sizes)) > 0
 
     def _solve(self, problem: Problem, run: Run, starts: Starts | None) -> Outcome:
         problem = self.close_ends(problem)

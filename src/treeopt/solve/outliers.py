@@ -12,8 +12,6 @@ feasible inputs, with the level 0. With the level of a known optimum, the inputs
 than it and those of (2) infeasible, so the objective keeps the same best inputs.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from treeopt.core.run import Run, Status
@@ -22,27 +20,19 @@ from treeopt.errors import SolverError
 from treeopt.problem.bounds import cell_tops, feature_tops, row_range
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import with_allowed, with_trees
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import Outcome, Starts
 from treeopt.problem.structure import Problem
+from treeopt.solve.wrapper import Wrapper
 
 _SAMPLE = 2000  # nodes whose neighbours give the median step
 _WORTHWHILE = 100  # times smaller, for a range to be worth another solve
 
 
-@dataclass(frozen=True)
-class WithoutOutliers:
+class WithoutOutliers(Wrapper):
     """A solver that draws outliers in before another solver sees them."""
 
-    solver: Solver
-
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        if has_outliers(problem):
-            return FromScratch(problem, self._solve)
-        return self.solver.prepare(problem)
+    def _applies(self, problem: Problem) -> bool:
+        return has_outliers(problem)
 
     def _solve(self, problem: Problem, run: Run, starts: Starts | None) -> Outcome:
         for row in _rows_with_trees(problem):

@@ -8,7 +8,6 @@ smaller factor in the range can do better, so only the rest of the range stays o
 
 import heapq
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -23,9 +22,10 @@ from treeopt.problem.edit import Variant, with_rows
 from treeopt.problem.forest import evaluate, has_inputs, restrict, same_leaves
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled
 from treeopt.problem.operations import PRODUCT, Operation, first_reaching
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import Outcome, Solver, Starts
 from treeopt.problem.structure import Points, Problem, Rows, Softmax
 from treeopt.solve.outliers import check_accuracy
+from treeopt.solve.wrapper import Wrapper
 
 _FARTHEST = 745.0  # of the levels from 0; beyond it, a probability is 0 or 1
 
@@ -98,20 +98,11 @@ def _exponents(rows: Rows, row: int, sign: float) -> np.ndarray | None:
     return None if more is None else np.vstack((own, own + more))
 
 
-@dataclass(frozen=True)
-class ProductSolver:
+class ProductSolver(Wrapper):
     """Takes a row 0 that is such a product, and leaves all else to a solver of operations."""
 
-    solver: Solver
-
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        if _Product.of(problem.rows) is None:
-            return self.solver.prepare(problem)
-        return FromScratch(problem, self._solve)
+    def _applies(self, problem: Problem) -> bool:
+        return _Product.of(problem.rows) is not None
 
     def _solve(self, problem: Problem, run: Run, starts: Starts | None) -> Outcome:
         if (product := _Product.of(problem.rows)) is None:  # A variant has added terms to row 0.

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -52,17 +52,20 @@ class Region:
         (cells, inside), (lows, highs) = self._box, self._ends.tolist()
         last = cells.start[1:] - 1
         missing = (np.isnan(cells.low[last]) & inside[last]).tolist()
-        occurring = self._background.tolerances.labels
         ranges: dict[Hashable, Interval | Categories] = {}
         for index, feature in enumerate(self._background.space.features):
             if feature.categories is None:
                 ranges[feature.name] = Interval(lows[index], highs[index], missing[index])
             else:
                 own = slice(*cells.start[index : index + 2])
-                codes = np.union1d(cells.low[own][inside[own]], occurring.get(index, ()))
+                codes = np.union1d(cells.low[own][inside[own]], self._occurring(index))
                 labels = tuple(feature.categories[int(code)] for code in codes[~np.isnan(codes)])
                 ranges[feature.name] = Categories(labels, bool(np.isnan(codes).any()))
         return ranges
+
+    def _occurring(self, index: int) -> Sequence[float]:
+        """The codes of the labels that a category's range holds beside those of the box."""
+        return ()
 
     @cached_property
     def free(self) -> tuple[Hashable, ...]:

@@ -218,6 +218,9 @@ class Result(Region):
     def _constraints(self) -> dict[Hashable, ConstraintRow]:
         return self._standing.constraints
 
+    def _occurring(self, index: int) -> Sequence[float]:
+        return self._background.tolerances.labels.get(index, ())
+
     def _found_gains(self, time_limit: float | None) -> list[Gain]:
         rows, gains = self._constraints.values(), self._gains
         if not rows or (gains and not any(math.isnan(gain.amount) for gain in gains)):

@@ -31,11 +31,12 @@ from treeopt.problem.forest import evaluate
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled, with_minimum
 from treeopt.problem.polish import row_values
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import Outcome, Starts
 from treeopt.problem.structure import Forest, Points, Problem, Rows, Splits
 from treeopt.solve.adversary import Policy
 from treeopt.solve.units import InputUnits
 from treeopt.solve.worst_case import Adversaries
+from treeopt.solve.wrapper import Wrapper
 
 _GRACE_SECONDS = 0.5  # past the time limit, to find the worst case of the last input
 _PATIENCE = 0.2  # the share of a time limit after which any safe input is wanted
@@ -47,19 +48,14 @@ _Cases = dict[int, np.ndarray]  # by row, an input's cells with bad deviations f
 
 
 @dataclass(frozen=True)
-class RobustSolver:
+class RobustSolver(Wrapper):
     """Maximises an objective's worst case, while each constraint holds in its own worst case."""
 
-    solver: Solver
     adversaries: Adversaries
     units: InputUnits
 
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        return FromScratch(problem, self._solve)
+    def _applies(self, problem: Problem) -> bool:
+        return True
 
     def _solve(self, problem: Problem, run: Run, _: Starts | None) -> Outcome:
         return _RobustSearch(self, problem, run).solve()

@@ -206,11 +206,6 @@ class RowProblem:
         for tie in ties:
             if any(tie.feature in features_of(limit)[0] for limit in tie.limits):
                 name = self.layout.name_of(tie.feature)
-                if tie.feature >= len(self.layout.space.names):
-                    raise InputError(
-                        f"allocate cannot fix {name!r} at an expression in a prediction that also "
-                        "reads a feature derived from it. Fix that one at an expression too."
-                    )
                 raise InputError(
                     f"allocate takes no `step` for the derived {name!r}. Give its parts one."
                 )

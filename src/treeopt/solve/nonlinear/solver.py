@@ -15,29 +15,21 @@ from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled
 from treeopt.problem.operations import MAXIMUM, QUOTIENT, Operation, first_reaching
 from treeopt.problem.polish import polish
 from treeopt.problem.ranges import Ranges, whole_ranges
-from treeopt.problem.solver import FromScratch, Outcome, PreparedSolver, Solver, Starts
+from treeopt.problem.solver import Outcome, Starts
 from treeopt.problem.structure import Points, Problem
 from treeopt.search import Search
 from treeopt.solve.nonlinear.branching import Part
 from treeopt.solve.nonlinear.search import NonlinearSearch
+from treeopt.solve.wrapper import Wrapper
 
 
 class _StoppedError(Exception):
     """A limit or Ctrl-C came while the operations' domains were checked."""
 
 
-@dataclass(frozen=True)
-class NonlinearSolver:
-    solver: Solver
-
-    @property
-    def name(self) -> str:
-        return self.solver.name
-
-    def prepare(self, problem: Problem) -> PreparedSolver:
-        if problem.rows.operations:
-            return FromScratch(problem, self._solve)
-        return self.solver.prepare(problem)
+class NonlinearSolver(Wrapper):
+    def _applies(self, problem: Problem) -> bool:
+        return bool(problem.rows.operations)
 
     def _solve(self, problem: Problem, run: Run, starts: Starts | None) -> Outcome:
         try:
