@@ -143,7 +143,7 @@ class Model(NamedTuple):
 
 @functools.cache
 def _fitted(model):
-    world, library, target = model
+    world, target = model.world, model.target
     random, data = np.random.default_rng(zlib.crc32(repr(model).encode())), world.data
     a, b, c, kind = (pd.factorize(data[name], sort=True)[0] for name in LEVELS)
     y = random.normal(size=(5, 5))[a, b] + random.normal(size=(3, 3))[c, kind]

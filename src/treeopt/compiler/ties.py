@@ -39,9 +39,9 @@ _KEPT_OFF = 10.0**-WRITTEN_DIGITS
 class Tie(NamedTuple):
     feature: int
     formula: Formula
-    rows: tuple[int, ...]  # in the problem
+    rows: tuple[int, ...]  # in the problem, those that limit its value
     rounding: float  # by how much the computed value may miss the solver's cell
-    limits: tuple[Formula, ...]  # what those rows keep at 0 or above
+    limits: tuple[Formula, ...]  # all that is kept at 0 or above, also about missing values
 
 
 def with_ties(
@@ -60,8 +60,7 @@ def with_ties(
         narrower, own, rounding = tying(layout, problem, feature, formula, is_smooth)
         if narrower is None:
             return None, ()
-        first = count + len(formulas)
-        rows = tuple(range(first, first + len(own)))
+        rows = tuple(row for row, f in enumerate(own, count + len(formulas)) if _is_on_value(f))
         ties.append(Tie(feature, formula, rows, rounding, tuple(own)))
         problem, formulas = narrower, formulas + own
     if not formulas:
@@ -73,7 +72,7 @@ def with_ties(
 def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray]:
     """The problem whose rows tie the deviations of derived features to those of their parts.
 
-    Also returns the copy that each row ties, or -1. With `keeps_off`, deviations keep off the
+    Also returns the copy whose value each row ties, or -1. With `keeps_off`, deviations keep off the
     thresholds as a chosen input does.
     """
     formulas, owners = [Formula({})], [-1]
@@ -84,7 +83,8 @@ def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray
             is_smooth = keeps_off and moves_smoothly(layout, problem, layout.derived[index])
             narrower, own, _ = tying(layout, problem, copy, layout.derived[copy], is_smooth)
             assert narrower is not None
-            problem, formulas, owners = narrower, formulas + own, owners + [copy] * len(own)
+            problem, formulas = narrower, formulas + own
+            owners += [copy if _is_on_value(formula) else -1 for formula in own]
     rows = formula_rows(layout, formulas)
     return problem._replace(rows=rows), np.pad(
         owners, (0, len(rows.constant) - len(owners)), constant_values=-1
@@ -322,6 +322,11 @@ def _beyond(
 
 def _as_formula(feature: int, limit: Any) -> Formula:
     return limit if isinstance(limit, Formula) else Formula({CellValues(feature, limit): 1.0})
+
+
+def _is_on_value(tie: Formula) -> bool:
+    """Whether a tie limits a value, and so can be tightened. The others count missing values."""
+    return not all(isinstance(part, Membership) for part in tie.parts)
 
 
 def _with_missing(

@@ -16,6 +16,7 @@ from treeopt.core.tolerances import (
 )
 from treeopt.errors import SolverError
 from treeopt.problem.bounds import row_range
+from treeopt.problem.cells import has_slope
 from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import same_leaves
 from treeopt.problem.graph import is_nonlinear, support
@@ -98,6 +99,16 @@ class Corrections:
 
     def _retie(self, tie: Tie, point: Points) -> None:
         """Move the end of a derived feature's cell past a value that lies just outside it."""
+        cells, cell, x = self.problem.cells, point.cell[tie.feature], point.x[tie.feature]
+        by = tie.rounding / self._task.units.unit[tie.feature]
+        is_smooth = not cells.integer[tie.feature] and cells.high[cell] - cells.low[cell] > by
+        if is_smooth and has_slope(self.problem)[tie.feature]:
+            # Its rows are an equality with the feature's own value, and cannot be tightened.
+            low, high = cells.low.copy(), cells.high.copy()
+            is_low = x - low[cell] < high[cell] - x
+            (low if is_low else high)[cell] += by if is_low else -by
+            self.problem = self.problem._replace(cells=cells._replace(low=low, high=high))
+            return
         values, sizes = row_values(self.problem, point)
         row = min(tie.rows, key=lambda own: values[own] / (sizes[own] or 1.0))
         offset = self.problem.rows.offset.copy()
