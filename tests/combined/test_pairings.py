@@ -1,0 +1,142 @@
+"""Pairings that are too rare for the short form of the generated test to meet."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+import pytest
+from combined.worlds import Model, World
+from sklearn.tree import DecisionTreeRegressor
+from support.models import every_row
+
+import treeopt
+from treeopt import feature, prediction, total
+
+A, B, C, D = map(feature, "abcd")
+SUM, PRODUCT = (World("ascii", relation, False) for relation in ("sum", "product"))
+
+
+def stumps(names, *splits):
+    """A sum of trees, each a (column, threshold, left value, right value)."""
+    trees = [
+        {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [column, 0, 0]}
+        | {"threshold": [threshold, 0, 0], "value": [0, *values]}
+        for column, threshold, *values in splits
+    ]
+    return treeopt.Ensemble.from_arrays(trees, features=list(names), split="<=")
+
+
+def test_contexts_in_one_cell_each_get_their_own_derived_value():
+    model, contexts = stumps("abd", (1, 1.25, 0, 1)), pd.DataFrame({"a": [1, 2, 3]})
+    options = {"bounds": {"b": {1, 2}}, "derived": {"d": A * B}}
+    assert treeopt.optimize_many(model, contexts, **options)["d"].tolist() == [2, 4, 6]
+
+
+def test_a_conflict_is_found_under_a_tolerance_on_the_part_of_a_derived_feature():
+    model = Model(PRODUCT, "lightgbm", "number").fitted
+    rules = {"light": prediction(model) <= 99, "small": A + C <= 2, "large": A + C >= 3}
+    with pytest.raises(treeopt.InfeasibleError) as caught:
+        treeopt.optimize(model, data=PRODUCT.data, tolerance={"a": 0.3}, constraints=rules)
+    assert caught.value.conflict == ("small", "large")
+
+
+def test_a_worst_case_is_found_where_a_part_may_be_missing():
+    # The lowest leaves, a > 1.5 with d <= 0.5, cannot be met together, as d is a - 1.
+    model = stumps("acd", (0, 1.5, 0, -2), (2, 0.5, -1, 0), (2, 1.5, 0, 5))
+    options = {"derived": {"d": A + C}, "tolerance": {"a": 0.6}, "fixed": {"c": -1}}
+    data = every_row({"a": [1.0, 2, 3], "c": [-1.0, 0]}).eval("d = a + c")
+    found = treeopt.optimize_many(model, pd.DataFrame({"a": [2.0]}), data=data, **options)
+    assert found["value"].item() == -2
+
+
+def test_a_scenario_reaches_the_thresholds_of_a_derived_feature():
+    model = stumps("abd", (2, 6, 0, -9), (2, 5.9, 0, 1))
+    options = {"bounds": {"a": (1, 4), "b": {2}}, "integer": ["a"], "derived": {"d": A * B}}
+    later = prediction(model, fixed={"a": A + 1})
+    assert treeopt.optimize(later, **options).x["a"] == 2
+    rows = pd.DataFrame({"b": [2, 2]})
+    assert treeopt.allocate(later, rows, **options, constraints=total(A) <= 3).value == 1
+
+
+def test_two_inputs_meet_a_constraint_on_a_scenario():
+    model, data = Model(SUM, "lightgbm", "number"), SUM.data
+    rule = prediction(model.fitted, fixed={"c": 1}) >= 0
+    allowed = data[model.predict(SUM.derive(data.assign(c=1))) >= 0]
+    values = pd.Series(model.predict(allowed), allowed.index)
+    spread = values.groupby([allowed[name] for name in "abc"]).agg(np.ptp).max()
+    options = {"data": data, "bounds": {"b": set(data["b"])}, "constraints": rule}
+    assert treeopt.sensitivity(model.fitted, "kind", **options).value == pytest.approx(spread)
+    hasty = treeopt.sensitivity(
+        model.fitted, "kind", **options, solver=treeopt.Search(node_limit=1)
+    )
+    assert hasty.bound >= spread - 1e-9
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+def test_a_ratio_that_ends_at_a_round_threshold_stays_on_its_side(solver):
+    model = stumps("abd", (2, np.nextafter(4.5, 5), 1, 0))
+    data = every_row({"a": [1.0, 5], "b": [0.5, 2]}).eval("d = a / b")
+    options = {"data": data, "derived": {"d": A / B}, "fixed": {"a": 5}, "step": 0}
+    away = treeopt.distance({"a": 5, "b": 1, "d": 5}, norm=2)
+    x = treeopt.optimize(
+        away, "min", constraints=prediction(model) >= 1, **options, solver=solver
+    ).x
+    assert 4.4999 < x["a"] / x["b"] <= np.nextafter(4.5, 5)
+
+
+def test_a_window_holds_only_the_labels_that_its_constraints_allow():
+    model, oak = Model(SUM, "lightgbm", "number").fitted, feature("kind").isin(["oak"])
+    rules, tolerance = [prediction(model) >= -99, oak], {"kind": {"oak", "ash"}}
+    safe = treeopt.window(rules, data=SUM.data, tolerance=tolerance)
+    assert safe.ranges["kind"].values == ("oak",)
+
+
+def test_a_label_that_only_an_expression_reads_is_a_category():
+    model, north = stumps("a", (0, 2.5, 0, 1)), feature("region").isin(["north", "east"])
+    options = {"bounds": {"a": (0, 5)}, "constraints": 2 + north >= A}
+    stores = pd.DataFrame({"region": ["north", "south", None]})
+    assert treeopt.optimize_many(model, stores, **options)["value"].tolist() == [1, 0, 0]
+    assert treeopt.optimize(model, fixed={"region": "south"}, **options).value == 0
+    options["bounds"]["region"] = {"north", "south"}
+    assert treeopt.optimize(model, **options).x["region"] == "north"
+    with pytest.raises(treeopt.InputError, match="Did you mean 'north'"):
+        treeopt.optimize(feature("region").isin(["North"]), bounds={"region": {"north", "south"}})
+
+
+def test_a_misspelt_column_is_refused_without_a_model():
+    with pytest.raises(treeopt.InputError, match="Did you mean 'b'"):
+        treeopt.optimize(A, data=SUM.data, fixed={"B": 1})
+
+
+def test_a_limit_on_an_absolute_value_is_two_linear_ones():
+    options = {"data": SUM.data[["a", "b"]].astype(float), "constraints": abs(A - 2 * B) <= 0.5}
+    result = treeopt.optimize(A, **options)
+    assert result.x == {"a": 4.5, "b": 2}
+    assert result.explain()[["value", "limit", "slack"]].to_numpy().tolist() == [[0.5, 0.5, 0]]
+    assert treeopt.window(**options).width == pytest.approx(1 / 7, abs=1e-6)
+
+
+def test_nesting_is_solved_up_to_its_limit_and_then_refused():
+    def nested(step, first, depth):
+        return functools.reduce(lambda inner, _: step(inner), range(depth), first)
+
+    options = {"bounds": {"a": {1, 2}}}
+    deep = treeopt.optimize(nested(lambda e: abs(e + 1), A, 100), **options)
+    assert deep.value == 102
+    rule = nested(lambda c: ~c, A <= 1, 100)
+    assert treeopt.optimize(A, **options, constraints=rule).value == 1
+    running = nested(lambda e: treeopt.maximum(e, 2 * A), A, 300)
+    assert treeopt.optimize(running, **options).value == 4
+    with pytest.raises(treeopt.InputError, match="nests 101 products"):
+        nested(lambda e: abs(e + 1), A, 101)
+    with pytest.raises(treeopt.InputError, match="1,000,000 terms"):
+        nested(lambda e: e * (e + 1), A, 40)
+    with pytest.raises(treeopt.InputError, match="more than 100 deep"):
+        _ = ~rule
+
+
+def test_sparse_counts_show_no_products():
+    random = np.random.default_rng(0)
+    counts = (random.random((5000, 100)) < 0.003) * random.integers(2, 9, (5000, 100))
+    model = DecisionTreeRegressor(max_depth=3).fit(counts, counts[:, 0])
+    assert "Derived" not in repr(treeopt.optimize(model, data=counts))
