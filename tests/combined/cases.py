@@ -1,4 +1,4 @@
-"""Draws a problem from a seed, and evaluates it at any inputs by NumPy and the models' `predict`."""
+"""Draws a problem from a seed, and evaluates it anywhere by NumPy and the models' `predict`."""
 
 import functools
 import operator

@@ -123,7 +123,7 @@ def optimize(case):
 
 
 def draw_contexts(case):
-    """Three rows, the keywords that pass them, and for each the grid's points that agree with it."""
+    """Three rows, the keywords that pass them, and the grid's points that agree with each."""
     columns = case.pick(["c", "kind"], ["a", "kind"], ["a", "c"])
     columns = [own for own in columns if not isinstance(case.tolerance.get(own), set)]
     rows = pd.DataFrame({own: [case.pick(*case.levels[own]) for _ in range(3)] for own in columns})
@@ -414,7 +414,7 @@ def formulate(case):
 
 
 def embed(case):
-    """The user's own model chooses a and c under a limit, and for b and kind one of their values."""
+    """The user's own model holds b, and chooses a label, and a and c under a limit."""
     model, host, world = case.models[0], case.pick(*HOSTS)(), case.world
     output, sign, price = case.output(model), case.pick(1, -1), case.pick(0, 0.1)
     a, c = host.variable(1, 5, "I"), host.variable(-1, 1, "I")

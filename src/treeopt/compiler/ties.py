@@ -72,8 +72,8 @@ def with_ties(
 def deviation_ties(layout: Layout, keeps_off: bool) -> tuple[Problem, np.ndarray]:
     """The problem whose rows tie the deviations of derived features to those of their parts.
 
-    Also returns the copy whose value each row ties, or -1. With `keeps_off`, deviations keep off the
-    thresholds as a chosen input does.
+    Also returns the copy whose value each row ties, or -1. With `keeps_off`, deviations keep off
+    the thresholds as a chosen input does.
     """
     formulas, owners = [Formula({})], [-1]
     rows, tolerances = formula_rows(layout, formulas), layout.tolerances
