@@ -105,7 +105,8 @@ class Case:
         self.options["data"] = treeopt.Data(data) if self.chance(0.1) else data
         if world.relation:
             self.traits |= {"derived", f"derived {world.relation}"}
-            if self.chance(0.5):
+            # Without a model, the order of the columns would decide which one is found derived.
+            if self.chance(0.5) or self.form == "reordered":
                 function, *parts = RELATIONS[world.relation]
                 self.add("derived", "d", function(*(self.feature(k).ours for k in parts)))
         if world.is_array:

@@ -66,10 +66,8 @@ def test_two_inputs_meet_a_constraint_on_a_scenario():
     spread = values.groupby([allowed[name] for name in "abc"]).agg(np.ptp).max()
     options = {"data": data, "bounds": {"b": set(data["b"])}, "constraints": rule}
     assert treeopt.sensitivity(model.fitted, "kind", **options).value == pytest.approx(spread)
-    hasty = treeopt.sensitivity(
-        model.fitted, "kind", **options, solver=treeopt.Search(node_limit=1)
-    )
-    assert hasty.bound >= spread - 1e-9
+    options["solver"] = treeopt.Search(node_limit=1)
+    assert treeopt.sensitivity(model.fitted, "kind", **options).bound >= spread - 1e-9
 
 
 @pytest.mark.parametrize("solver", ["search", "scip"])
@@ -121,16 +119,18 @@ def test_nesting_is_solved_up_to_its_limit_and_then_refused():
         return functools.reduce(lambda inner, _: step(inner), range(depth), first)
 
     options = {"bounds": {"a": {1, 2}}}
-    deep = treeopt.optimize(nested(lambda e: abs(e + 1), A, 100), **options)
-    assert deep.value == 102
+    deep = treeopt.optimize(nested(lambda e: np.sqrt(e + 2), A, 100), **options)
+    assert deep.value == 2
     rule = nested(lambda c: ~c, A <= 1, 100)
     assert treeopt.optimize(A, **options, constraints=rule).value == 1
     running = nested(lambda e: treeopt.maximum(e, 2 * A), A, 300)
     assert treeopt.optimize(running, **options).value == 4
     with pytest.raises(treeopt.InputError, match="nests 101 products"):
-        nested(lambda e: abs(e + 1), A, 101)
+        nested(lambda e: np.sqrt(e + 2), A, 101)
     with pytest.raises(treeopt.InputError, match="1,000,000 terms"):
         nested(lambda e: e * (e + 1), A, 40)
+    with pytest.raises(treeopt.InputError, match="1,000,000 terms"):
+        nested(lambda e: abs(e - 1), A, 40)
     with pytest.raises(treeopt.InputError, match="more than 100 deep"):
         _ = ~rule
 

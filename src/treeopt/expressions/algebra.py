@@ -342,6 +342,7 @@ def function_of(name: str, *operands: Expression) -> Expression:
     inner = [term for own in operands for term in own.terms if isinstance(term, Function)]
     depth = 1 + max((term.depth for term in inner), default=0)
     size = sum(own._count for own in operands) + sum(term.size for term in inner)
+    size *= 2 if name == "abs" else 1  # It is the greater of its operand and the negative of that.
     if depth > MAX_DEPTH or size > MAX_TERMS:
         raise InputError(
             f"This expression nests {depth} products, ratios or functions, with {size:,} terms "
