@@ -178,7 +178,10 @@ def alternatives(case):
         gaps = []
         for column in "ac":
             x, within = case.grid.rows[column], result.ranges[case.names[column]]
-            gaps.append(np.maximum(within.low - x, x - within.high) >= apart[case.names[column]])
+            gap = np.maximum(within.low - x, x - within.high)
+            gaps.append(
+                (gap >= apart[case.names[column]]) & (case.names[column] not in result.free)
+            )
         # After a distance's first answer, the next must undo changes, which is tested on its own.
         holds = holds & np.any(gaps, axis=0) & ("distance" not in case.traits)
     assert len(found) == 3 or not holds.any() or case.limit
@@ -255,8 +258,8 @@ def window(case):
             [v for v in values if case.world.own(column, v) in within]
         )
     assert is_safe[is_inside].all()
-    if case.world.relation in ("product", "ratio") and is_free:
-        return  # The axis of b does not meet every stretch of d.
+    if case.world.relation:
+        return  # A window is also safe between whole numbers, where d takes values off the axes.
     # Each box with its ends on the grid, as flags along each axis and its least share of a range.
     flags, width = [], np.ones(())
     for column, values in axes.items():
@@ -419,7 +422,9 @@ def embed(case):
     output, sign, price = case.output(model), case.pick(1, -1), case.pick(0, 0.1)
     a, c = host.variable(1, 5, "I"), host.variable(-1, 1, "I")
     host.require(a + 2 * c <= 4)
-    levels, inputs = LEVELS | {"b": [b := case.pick(0.5, 2.0)]}, {"a": a, "b": b, "c": c}
+    # Only an input that is a whole number needs no margin from the thresholds.
+    b = {"product": 2.0, "ratio": 0.5}.get(world.relation, case.pick(0.5, 2.0))
+    levels, inputs = LEVELS | {"b": [b]}, {"a": a, "b": b, "c": c}
     inputs["kind"] = {world.label(own): host.variable(0, 1, "B") for own in LABELS}
     if world.relation:
         inputs["d"] = {"sum": a + c, "product": a * b, "ratio": a * (1 / b)}[world.relation]

@@ -72,7 +72,7 @@ def solved(monkeypatch):
     return tasks
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*too narrow for the solver's")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(seed_count(5 * len(CHECKS))))
 def test_a_drawn_call_matches_enumeration_or_is_refused(seed, solved, record_property):
     case, check = Case(seed), CHECKS[seed % len(CHECKS)]

@@ -159,7 +159,8 @@ class Resolver:
     def with_relations(self, relations: Sequence[Relation]) -> "Resolver":
         """The same terms, in a problem where only some of the relations hold."""
         other = copy.copy(self)
-        dropped = {own.feature for own in self.relations} - {own.feature for own in relations}
+        kept = {own.feature for own in relations}
+        dropped = {index for _, index, *_ in self.relations if index is not None and index not in kept}
         # Such a feature no longer deviates with its parts, so its copy just equals it.
         tolerances = self.tolerances
         following = tuple(index for index in tolerances.derived if index not in dropped)
