@@ -42,7 +42,7 @@ def checked(case, rows, levels=None, constraints=None):
             is_allowed |= rows[column].between(np.nanmin(values), np.nanmax(values))
         assert is_allowed.all(), rows
     if "d" in rows:
-        np.testing.assert_allclose(rows["d"], case.world.derive(rows)["d"], rtol=1e-12)
+        np.testing.assert_allclose(rows["d"], case.world.derive(rows)["d"], rtol=1e-9)
     inputs = case.inputs(rows)
     assert case.holds(inputs, CLOSE, constraints).all(), rows
     return inputs

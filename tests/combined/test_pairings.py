@@ -89,6 +89,20 @@ def test_a_window_holds_only_the_labels_that_its_constraints_allow():
     assert safe.ranges["kind"].values == ("oak",)
 
 
+def test_a_window_takes_in_a_missing_part_only_if_that_is_safe():
+    world = World("ascii", "product", True)
+    model, listed = Model(world, "lightgbm", "number"), [0.5, 1.0]
+    options = {"data": world.data, "bounds": {"b": set(listed)}, "allow_missing": ["b"]}
+    options["fixed"] = fixed = {"a": 2, "c": 0, "kind": "oak"}
+    rows = world.rows({name: [value] for name, value in fixed.items()} | {"b": [*listed, np.nan]})
+    *numbers, missing = model.predict(rows)
+    sign = np.sign(numbers[0] - missing)
+    for limit, is_safe in ((missing + sign * 1e-6, False), (-sign * 99, True)):
+        safe = treeopt.window(sign * prediction(model.fitted) >= sign * limit, **options)
+        assert safe.ranges["b"].missing == safe.ranges["d"].missing == is_safe
+    assert (safe.ranges["d"].low, safe.ranges["d"].high) == (1, 2)
+
+
 def test_a_label_that_only_an_expression_reads_is_a_category():
     model, north = stumps("a", (0, 2.5, 0, 1)), feature("region").isin(["north", "east"])
     options = {"bounds": {"a": (0, 5)}, "constraints": 2 + north >= A}

@@ -229,8 +229,9 @@ class _Draft:
         )
         self.kinds.boolean[index] &= self.kinds.integer[index]
         self.has_own_step[index] |= is_integer
+        is_open = index not in self.listed and -self.low[index] == self.high[index] == math.inf
         if self.missing[parts].any() and self.features[index].accepts_missing:
-            self.missing[index] |= not is_given
+            self.missing[index] |= is_open or not is_given
         if is_given:
             return
         is_free = is_beyond = False

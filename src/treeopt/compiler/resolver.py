@@ -160,7 +160,9 @@ class Resolver:
         """The same terms, in a problem where only some of the relations hold."""
         other = copy.copy(self)
         kept = {own.feature for own in relations}
-        dropped = {index for _, index, *_ in self.relations if index is not None and index not in kept}
+        dropped = {
+            index for _, index, *_ in self.relations if index is not None and index not in kept
+        }
         # Such a feature no longer deviates with its parts, so its copy just equals it.
         tolerances = self.tolerances
         following = tuple(index for index in tolerances.derived if index not in dropped)

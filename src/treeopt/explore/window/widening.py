@@ -112,9 +112,15 @@ class SafeBox:
         cells, feature, kinds = self._cells, self._feature, self._kinds
         layout = self._judge.task.layout
         derived = [index for index in layout.derived if index < len(self._ranges)]
+        # The end of a listed part may lie between two of its values.
+        least, most = allowed_extent(self._judge.problem._replace(allowed=self.inside))
+        ends = np.maximum(self.low, least), np.minimum(self.high, most)
+        is_missing = np.isnan(cells.low)
         for index in derived:
-            self.low[index], self.high[index] = span_of(layout, index, self.low, self.high)
-        is_derived = np.isin(feature, derived) & ~np.isnan(cells.low)
+            self.low[index], self.high[index] = span_of(layout, index, *ends)
+            is_part = np.isin(feature, list(layout.derived[index].features))
+            self.inside[is_missing & (feature == index)] = self.inside[is_missing & is_part].any()
+        is_derived = np.isin(feature, derived) & ~is_missing
         self.inside = np.where(is_derived, self._between(self.low, self.high), self.inside)
         is_cut = self.inside & ~cells.categorical[feature] & ~np.isnan(cells.low)
         cells = cells._replace(
