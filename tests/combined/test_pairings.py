@@ -93,7 +93,7 @@ def test_a_window_takes_in_a_missing_part_only_if_that_is_safe():
     world = World("ascii", "product", True)
     model, listed = Model(world, "lightgbm", "number"), [0.5, 1.0]
     options = {"data": world.data, "bounds": {"b": set(listed)}, "allow_missing": ["b"]}
-    options["fixed"] = fixed = {"a": 2, "c": 0, "kind": "oak"}
+    options |= {"fixed": (fixed := {"a": 2, "c": 0, "kind": "oak"}), "around": {"b": 0.5}}
     rows = world.rows({name: [value] for name, value in fixed.items()} | {"b": [*listed, np.nan]})
     *numbers, missing = model.predict(rows)
     sign = np.sign(numbers[0] - missing)
