@@ -82,6 +82,14 @@ def test_a_ratio_that_ends_at_a_round_threshold_stays_on_its_side(solver):
     assert 4.4999 < x["a"] / x["b"] <= np.nextafter(4.5, 5)
 
 
+def test_a_ratio_of_whole_numbers_is_reached_however_near_its_threshold():
+    model = stumps("abd", (2, 4 / 3 - 1e-9, 0, 1))
+    options = {"data": every_row({"a": [1, 4], "b": [1, 4]}).eval("d = a / b"), "immutable": ["a"]}
+    row, target = pd.DataFrame({"a": [4], "b": [4], "d": [1.0]}), [prediction(model) >= 1]
+    advice = treeopt.counterfactuals(model, row, target, derived={"d": A / B}, **options)
+    assert advice["b"].item() == 3
+
+
 def test_a_window_holds_only_the_labels_that_its_constraints_allow():
     model, oak = Model(SUM, "lightgbm", "number").fitted, feature("kind").isin(["oak"])
     rules, tolerance = [prediction(model) >= -99, oak], {"kind": {"oak", "ash"}}

@@ -75,7 +75,7 @@ class Layout:
             )
             compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
-            entering = np.setdiff1d(entering, self.tolerances.copies)
+            entering = np.setdiff1d(entering, [*self.tolerances.copies, *self._stepwise(domain)])
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
             writable = Writable(self.space, domain, entering, bounded, named, deviating)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
@@ -88,6 +88,12 @@ class Layout:
         every = [*thresholds, *more_thresholds]
         self._plan = domain, self.sources, every, writable, self.tolerances
         self.lay_out()
+
+    def _stepwise(self, domain: Domain) -> list[int]:
+        """The derived features whose parts all move in steps. Their values need not be round."""
+        smooth = domain.feature[(domain.low < domain.high) & ~self.kinds.has_step[domain.feature]]
+        parts = set(smooth.tolist())
+        return [index for index, own in self.derived.items() if parts.isdisjoint(own.features)]
 
     def name_of(self, feature: int) -> Hashable:
         """The name of a feature, or of the one that it is a copy of."""
