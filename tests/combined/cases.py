@@ -78,7 +78,7 @@ class Case:
             self.world.names,
             self.pick(*ARRAYS if self.world.is_array else FRAMES),
         )
-        self.models = [self.model(), self.model()]
+        self.models, self.in_use = [self.model(), self.model()], set()
         self.options, self.levels, self.tolerance = {}, dict(LEVELS), {}
         self.constraints, self.is_continuous = [], False
         self._draw_data()
@@ -210,6 +210,7 @@ class Case:
 
     def read(self, model):
         """The model as the user passes it: as fitted, or read once."""
+        self.in_use.add(model)
         if model.target == "multiclass" and model.library not in ("forest", "optimal"):
             self.traits.add("softmax")
         elif (model.library, model.target) == ("boosting", "binary"):

@@ -258,8 +258,10 @@ def window(case):
             [v for v in values if case.world.own(column, v) in within]
         )
     assert is_safe[is_inside].all()
-    if case.world.relation:
-        return  # A window is also safe between whole numbers, where d takes values off the axes.
+    # A window is safe between the points of the axes too. They miss some values of d, and the
+    # slivers between the thresholds of two models, which differ by rounding.
+    if case.world.relation or len(case.in_use) > 1 or "blend" in case.traits:
+        return
     # Each box with its ends on the grid, as flags along each axis and its least share of a range.
     flags, width = [], np.ones(())
     for column, values in axes.items():
