@@ -64,6 +64,7 @@ class FrontTracer:
     ) -> None:
         self._series, self._expressions, self._most = series, expressions, most
         tasks = first, Task.state(first.layout, expressions[1], senses[1], first.constraints)
+        series.check_solver(task.objective.formula for task in tasks)
         self.signs = [task.objective.sign for task in tasks]
         # A limit on a linear objective is the easier one to keep.
         limitable = sorted((0, 1), key=lambda index: not tasks[index].objective.formula.is_linear)

@@ -1,7 +1,7 @@
 """What the functions that solve many times share: options, one clock and one progress bar."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,6 +12,8 @@ from treeopt.core.jit import now
 from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
 from treeopt.errors import Interrupted
+from treeopt.mip.model import refuse_softmax
+from treeopt.mip.solver import MipSolver
 from treeopt.solve.answers import Answer
 from treeopt.solve.background import Background
 from treeopt.solve.optimize import conclude
@@ -69,6 +71,12 @@ class Series:
     def next_run(self) -> Run:
         """The limits for one solve, which keeps the series' bar alive while it works."""
         return replace(self.run, progress=_InnerProgress(self.run.progress, *self._shown))
+
+    def check_solver(self, formulas: Iterable[Formula]) -> None:
+        """Refuse now what the solver would refuse as an objective or a limit of a later solve."""
+        outputs = (output for own in formulas if own.is_one_output for output in own.outputs)
+        if isinstance(self.solver, MipSolver) and any(o.plain.softmax is not None for o in outputs):
+            refuse_softmax()
 
     def prepare(self, task: Task) -> PreparedTask:
         """The task, ready to solve. One that is plainly infeasible is an error."""

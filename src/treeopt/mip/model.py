@@ -19,6 +19,13 @@ _MAX_NONZEROS = 100_000_000
 _ROW_SIZE = 128  # the largest coefficient of a constraint, as a solver sees it
 
 
+def refuse_softmax() -> None:
+    raise InputError(
+        "A softmax probability is not linear, so it has no mixed-integer linear model. "
+        'Use the default solver, solver="search".'
+    )
+
+
 class MisicModel:
     """The columns are the binaries x, one y for each leaf, and the positions within cells.
 
@@ -29,10 +36,7 @@ class MisicModel:
 
     def __init__(self, problem: Problem) -> None:
         if problem.rows.softmax:
-            raise InputError(
-                "A softmax probability is not linear, so it has no mixed-integer linear model. "
-                'Use the default solver, solver="search".'
-            )
+            refuse_softmax()
         self.problem, forest = problem, problem.forest
         self.leaf = np.flatnonzero(forest.right < 0)  # (leaves,) node
         leaves_before = np.append(0, np.cumsum(forest.right < 0))  # (nodes + 1,)

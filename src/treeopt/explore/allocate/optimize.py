@@ -90,6 +90,7 @@ def allocate(
                 "columns that are to be chosen."
             )
         rows = RowProblem(given.task, expression, sides, given.held)
+        series.check_solver(rows.formulas)
         series.prepare(rows.task)  # Constraints that leave no row an input are an error.
         pool = Pool(series, given, n_jobs, options.get("threads"))
         search = series.search = PlanSearch(series, series.goal, rows, given, sides)

@@ -16,7 +16,6 @@ from treeopt.errors import InputError
 from treeopt.explore.series import Series
 from treeopt.explore.verification.result import Witness
 from treeopt.expressions.functions import prediction
-from treeopt.mip.solver import MipSolver
 from treeopt.model.outputs import combinations
 from treeopt.problem.graph import scaled
 from treeopt.solve.answers import Answer
@@ -61,15 +60,11 @@ class Pair:
         resolvers = self.inputs.first, self.inputs.second
         self._formulas = [own.formula(self.expression) for own in resolvers]
         self.outputs = tuple(output for own in self._formulas for output in own.outputs)
-        if self.is_softmax and isinstance(series.solver, MipSolver):
-            raise InputError(
-                f"A softmax probability is not linear, so {series.solver.name} cannot compare it. "
-                'Use the default solver, solver="search", or compare scores with raw=True.'
-            )
         constraints = statement.constraints
         self.of_second = [r for own in constraints for r in self.inputs.of_second(own)]
         self.requirements = [r for own in constraints for r in resolvers[0].requirements(own)]
         self.requirements += self.of_second
+        series.check_solver([*self._formulas, *(own.formula for own in self.requirements)])
 
     @cached_property
     def layout(self) -> Layout:

@@ -54,6 +54,8 @@ class SoftmaxRise:
             found = prepared.engine.solve(self._pair.any_above(-math.inf, is_enough=False))
             self._most.append(max(found.bound, 0.0))
             self._open.append(_Stretch(-math.tanh(self._most[-1] / 4), index, 0.0, 1.0))
+            if found.status == Status.INTERRUPTED:  # There is no pair to keep yet.
+                raise KeyboardInterrupt
             if not found.status.is_conclusive:
                 status = status or found.status
         self._open.sort()
@@ -63,6 +65,7 @@ class SoftmaxRise:
         self._keep(first)
         if first.point is None:
             return first._replace(bound=-self._open[0].priority)
+        status = first.status if first.status == Status.INTERRUPTED else status
         while status is None and self._open and -self._open[0].priority > self._wanted:
             run.show(self._best.value, bound := -self._open[0].priority, len(self._open))
             status = run.stop_reason(self._best.value, bound) or self._explore()
