@@ -49,6 +49,13 @@ def test_a_worst_case_is_found_where_a_part_may_be_missing():
     assert found["value"].item() == -2
 
 
+def test_a_derived_feature_keeps_its_cell_while_others_deviate():
+    # At a = 1, d is 0, which a solver cannot tell from being above the threshold.
+    model = stumps("abd", (0, 1.5, 1, 0), (1, 1.25, 0, 1), (2, 1e-35, 0, 2))
+    options = {"bounds": {"a": (1, 3), "b": (1, 2)}, "integer": ["a"], "derived": {"d": A - 1}}
+    assert treeopt.optimize(model, tolerance={"b": 0.1}, **options).value == 3
+
+
 def test_a_scenario_reaches_the_thresholds_of_a_derived_feature():
     model = stumps("abd", (2, 6, 0, -9), (2, 5.9, 0, 1))
     options = {"bounds": {"a": (1, 4), "b": {2}}, "integer": ["a"], "derived": {"d": A * B}}

@@ -82,8 +82,9 @@ def check_points(
     is_tied = np.empty((len(points.x), 0), bool)
     if task.ties:
         inside = box.inside
-        if task.adversaries is not None:  # Trees read the copies, so any cell of theirs will do.
-            inside = np.broadcast_to(problem.allowed, inside.shape)
+        # Trees read the copy of a derived feature that deviates, so any cell of its own will do.
+        if deviating := task.layout.tolerances.derived:
+            inside = inside | (problem.allowed & np.isin(task.layout.cell_feature, deviating))
         is_tied = recomputed(task.layout, problem, task.ties, points, inside)
         for tie in task.ties:
             box.is_free[:, list(tie.formula.features)] &= box.is_free[:, [tie.feature]]
