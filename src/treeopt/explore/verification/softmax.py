@@ -48,7 +48,8 @@ class SoftmaxRise:
 
     def solve(self) -> Answer:
         """The best answer. Only a positive rise is proved the greatest."""
-        run, status = self._pair.series.next_run(), None
+        run = self._pair.series.next_run()
+        status: Status | None = None
         for index, lead in enumerate(self._leads):
             prepared = self._prepare(lead)
             found = prepared.engine.solve(self._pair.any_above(-math.inf, is_enough=False))
