@@ -164,6 +164,14 @@ def test_nesting_is_solved_up_to_its_limit_and_then_refused():
         _ = ~rule
 
 
+def test_too_many_totals_or_answers_are_refused():
+    model, rows = stumps("ab", (0, 1.5, 0, 1)), pd.DataFrame({"a": [1.0], "b": [1.0]})
+    with pytest.raises(treeopt.InputError, match="1,001 limits on totals"):
+        treeopt.allocate(model, rows[["b"]], constraints=[total(A) <= k for k in range(1001)])
+    with pytest.raises(treeopt.InputError, match="k=100,000,000 is too many"):
+        treeopt.counterfactuals(model, rows, [prediction(model) >= 1], k=10**8)
+
+
 def test_sparse_counts_show_no_products():
     random = np.random.default_rng(0)
     counts = (random.random((5000, 100)) < 0.003) * random.integers(2, 9, (5000, 100))

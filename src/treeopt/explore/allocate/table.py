@@ -20,6 +20,7 @@ from treeopt.solve.answers import meets
 
 _FEW_MULTIPLES = 256
 _CHUNK_ENTRIES = 1 << 16
+_FORMULAS_PER_ENTRY = 4  # A chunk's time and memory grow with the totals and limits too.
 
 
 class _Axis(NamedTuple):
@@ -36,7 +37,8 @@ class CellTable:
     def __init__(self, rows: RowProblem, axes: list[_Axis]) -> None:
         self._rows, sizes = rows, [len(axis.cell) for axis in axes]
         self._size = math.prod(sizes)
-        self.chunk_size = math.ceil(_CHUNK_ENTRIES / self._size)
+        entries = self._size * math.ceil(len(rows.formulas) / _FORMULAS_PER_ENTRY)
+        self.chunk_size = math.ceil(_CHUNK_ENTRIES / entries)
         # One walk of the trees covers all the entries of the longest axis, which changes fastest.
         order = np.argsort(sizes, kind="stable")
         places = np.indices([sizes[i] for i in order]).reshape(len(axes), self._size)

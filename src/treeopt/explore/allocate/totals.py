@@ -8,6 +8,8 @@ from treeopt.expressions.algebra import Expression
 from treeopt.expressions.constraints import Comparison, Constraint
 from treeopt.expressions.terms import Total
 
+MAX_TOTALS = 1000
+
 _SIGNS = {">=": (1.0,), "<=": (-1.0,), "==": (1.0, -1.0)}
 _TURNED = {">=": "<=", "<=": ">=", "==": "=="}
 
@@ -41,6 +43,11 @@ def split_constraints(constraints: Sequence[Constraint]) -> tuple[list[Constrain
                 f"The constraint {constraint} joins or negates a limit on a total. List each such "
                 "limit by itself, and for either-or, allocate once under each."
             )
+    if len(budgets) > MAX_TOTALS:
+        raise InputError(
+            f"There are {len(budgets):,} limits on totals, and allocate takes at most "
+            f"{MAX_TOTALS:,}. Allocate separately for groups of rows that share no total."
+        )
     return own, budgets
 
 

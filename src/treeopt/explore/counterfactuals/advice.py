@@ -20,6 +20,8 @@ from treeopt.explore.table import CODES, AnswerTable, differs
 from treeopt.model.table import Table
 from treeopt.solve.options import Options
 
+MAX_FURTHER_ENTRIES = 100_000_000  # rows times features times the answers after a row's first
+
 _ABOUT = ["distance", "bound", "status"]
 _LISTED = ["row", "feature", "from", "to"]
 
@@ -94,6 +96,11 @@ def counterfactuals(
         question = Question(model, given, target, wishes, series.arguments)
         # A name that clashes with a column is refused now, and not after all the solving.
         input_labels(question.space.names, _ABOUT, prefix)
+        if given.n_rows * (k - 1) * len(question.space.names) > MAX_FURTHER_ENTRIES:
+            raise InputError(
+                f"k={k:,} is too many for {given.n_rows:,} rows: their further answers may hold at "
+                f"most {MAX_FURTHER_ENTRIES:,} values. Lower `k`, or pass fewer rows at a time."
+            )
         pool = Pool(series, question, n_jobs, options.get("threads"))
         run = pool.run if pool.n_jobs == 1 else replace(pool.run, progress=Progress(False))
         worker = Worker(question, series.solver, k, run, series.each)
