@@ -198,11 +198,10 @@ def profile(case):
     rows = case.world.plain(frame)
     if column == "kind" and case.world.is_array:
         x = x.map(LABELS.index)
+    # A cell without ends is a label, or else holds the missing value.
     cells = [
-        x.between(low, high) if low <= high else x.isna() if column == "b" else rows_x == x_own
-        for low, high, rows_x, x_own in zip(
-            frame["low"], frame["high"], itertools.repeat(case.grid.rows[column]), rows[column]
-        )
+        x.between(low, high) if low <= high else x.isin([own])
+        for low, high, own in zip(frame["low"], frame["high"], rows[column], strict=True)
     ]
     assert case.limit or np.any(cells, axis=0)[holds].all()
     rivals = [values[holds & cell.to_numpy()] for cell in cells]

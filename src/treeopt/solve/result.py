@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treeopt.compiler.domain import Kinds, decoded
+from treeopt.compiler.domain import decoded
 from treeopt.compiler.formulas import Evaluator, Formula
+from treeopt.compiler.kinds import Kinds
 from treeopt.core.arguments import as_limit
 from treeopt.core.run import Status, relative_gap
 from treeopt.model.feature import Feature
