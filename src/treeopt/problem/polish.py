@@ -136,9 +136,11 @@ def _best_step(
     if not gain.any():
         return step * unit, _only(0, len(values))
     emphasis = 1 / np.abs(gain).max()
-    # Phase 1 may have used the LP's tolerance, which phase 2 need not grant again.
-    shortfall = max(shortfall, -(constant + matrix @ step.clip(*box.T)).min())
-    step, duals = _maximise(gain * emphasis, matrix, constant + shortfall, box)
+    try:
+        step, duals = _maximise(gain * emphasis, matrix, constant + shortfall, box)
+    except SolverError:  # Phase 1 has used the LP's tolerance, which phase 2 need not grant again.
+        shortfall = -(constant + matrix @ step.clip(*box.T)).min()
+        step, duals = _maximise(gain * emphasis, matrix, constant + shortfall, box)
     return step * unit, np.append(emphasis, duals)
 
 
