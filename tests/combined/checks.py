@@ -423,8 +423,7 @@ def embed(case):
     output, sign, price = case.output(model), case.pick(1, -1), case.pick(0, 0.1)
     a, c = host.variable(1, 5, "I"), host.variable(-1, 1, "I")
     host.require(a + 2 * c <= 4)
-    # Only an input that is a whole number needs no margin from the thresholds.
-    b = {"product": 2.0, "ratio": 0.5}.get(world.relation, case.pick(0.5, 2.0))
+    b = case.pick(0.5, 2.0)
     levels, inputs = LEVELS | {"b": [b]}, {"a": a, "b": b, "c": c}
     inputs["kind"] = {world.label(own): host.variable(0, 1, "B") for own in LABELS}
     if world.relation:

@@ -150,6 +150,22 @@ def test_a_cell_too_narrow_for_the_tolerances_is_left_out_with_a_warning(solver)
     assert 1 + 5e-9 in part.excluded["a"][0]
 
 
+@pytest.mark.parametrize(("offset", "step"), [(0, 0.5), (1, -0.25), (0.3, 0.1), (0.5, 2)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_multiple_of_a_whole_variable_may_lie_on_a_threshold(solver, offset, step, sign):
+    values = offset + step * np.arange(7)
+    thresholds = np.sort([*values[1:-1], values[2] + step / 3])
+    model = steps(*thresholds, values=np.random.default_rng(0).normal(size=7))
+    count = solver.variable(0, 6, "I")
+
+    with warnings.catch_warnings(action="error"):
+        part = treeopt.embed(solver.model, model, {"a": offset + step * count})
+        best = solver.maximise(sign * part.output - 0.01 * count)
+
+    own = sign * model.predict(values[:, None]) - 0.01 * np.arange(7)
+    assert (best, part.decode().x["a"]) == pytest.approx((own.max(), values[own.argmax()]))
+
+
 def test_zero_at_a_bound_stays_reachable(solver):
     model, a = steps(1e-35, values=[9, 1]), solver.variable(0, 400)  # as LightGBM splits at 0
 

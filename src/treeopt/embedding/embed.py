@@ -199,6 +199,8 @@ class Embedding:
         variables, coefficients, constant = number.total
         values = self._host.values(variables)  # Pyomo has none for a variable that is in no row.
         value = float(constant if values is None else constant + values @ np.array(coefficients))
+        if number.step:
+            value = constant + number.step * round((value - constant) / number.step)
         value = min(max(round(value) if number.is_integer else value, number.low), number.high)
         within = min(max(value, span.low), span.high) + 0.0
         if within != value:

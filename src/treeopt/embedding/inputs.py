@@ -26,6 +26,7 @@ class Number(NamedTuple):
     low: float
     high: float
     is_integer: bool
+    step: float  # between its values, if it is a multiple of one whole variable; else 0
 
     @property
     def units(self) -> list[float]:
@@ -134,13 +135,15 @@ def read_row(row: dict[Any, Any], space: Space, host: Host) -> Inputs:
 def _number(total: Linear, host: Host) -> Number:
     low = high = total.constant
     is_integer = float(total.constant).is_integer()
+    steps = []
     for variable, coefficient in zip(total.variables, total.coefficients, strict=True):
         if coefficient:
             *ends, is_whole = host.domain(variable)
             least, most = sorted(coefficient * end for end in ends)
             low, high = low + least, high + most
             is_integer &= is_whole and float(coefficient).is_integer()
-    return Number(total, low, high, is_integer)
+            steps.append(abs(coefficient) * is_whole)
+    return Number(total, low, high, is_integer, steps[0] if len(steps) == 1 else 0.0)
 
 
 def _check_not_rows(binaries: Mapping[Any, Any], name: Any, host: Host) -> None:

@@ -40,7 +40,12 @@ def keep_margins(task: Task, numbers: dict[int, Number], host: Host) -> Narrowed
         first, end = cells.start[feature : feature + 2]
         cell = first + np.flatnonzero(begins[first:end])
         least, most = cells.low[cell], cells.high[np.append(cell[1:], end) - 1]
-        margins[feature] = margin = _margin(number, host, names[feature]) if len(cell) > 1 else 0.0
+        margin = _margin(number, host, names[feature]) if len(cell) > 1 else 0.0
+        is_reached = np.ones(len(cell), bool)
+        if 0 < margin < number.step:  # Less than a step cannot move the input to another value.
+            margin, least, most = 0.0, _next_value(number, least, 1), _next_value(number, most, -1)
+            is_reached = least <= most
+        margins[feature] = margin
         reachable = [end for end in (number.low, number.high) if _can_equal(number.total, end)]
         inner_low, inner_high, exact = drawn_in(least, most, margin, reachable)
         for edge, bound in exact.items():
@@ -50,8 +55,7 @@ def keep_margins(task: Task, numbers: dict[int, Number], host: Host) -> Narrowed
         is_kept = inner_low <= inner_high
         if not is_kept.any():
             raise _too_fine(names[feature], margin)
-        if not is_kept.all():
-            lost = np.column_stack([least, most])[~is_kept]
+        if len(lost := np.column_stack([least, most])[is_reached & ~is_kept]):
             excluded[feature] = [Interval(*ends) for ends in lost.tolist()]
         allowed[first:end] = False
         low[cell], high[cell], allowed[cell] = inner_low, inner_high, is_kept
@@ -91,6 +95,13 @@ def warn_of_exclusions(excluded: Iterable[tuple[Hashable, Interval]], remedy: st
             f"tolerances and cannot be chosen, such as {span} for {name!r}. {remedy}",
             stacklevel=3,
         )
+
+
+def _next_value(number: Number, ends: np.ndarray, side: int) -> np.ndarray:
+    """The input's first value at or above each end; for `side` -1, its last at or below it."""
+    start, step, ends = side * number.total.constant, number.step, side * ends
+    count = np.rint((ends - start) / step)
+    return side * (start + step * (count + (start + step * count < ends)))
 
 
 def _just_beyond(task: Task, feature: int, number: Number, bound: float) -> float:
