@@ -18,8 +18,9 @@ from numba.core.typed_passes import NativeLowering
 
 from treeopt.core.kernel_cache import KernelCache
 
-# What x86-64-v3 adds to earlier processors. Nearly all since 2015 have it.
-_V3_FEATURES = {"+avx2", "+bmi", "+bmi2", "+f16c", "+fma", "+lzcnt", "+movbe"}
+# The newer families of x86-64 processors, by their features. The tree trainer gains a fifth from v4.
+_V3 = {"+avx2", "+bmi", "+bmi2", "+f16c", "+fma", "+lzcnt", "+movbe"}
+_V4 = _V3 | {"+avx512f", "+avx512bw", "+avx512cd", "+avx512dq", "+avx512vl"}
 
 
 class _Library(codegen.JITCodeLibrary):
@@ -67,8 +68,9 @@ class _Codegen(codegen.JITCPUCodegen):
     _library_class = _Library
 
     def _get_host_cpu_name(self) -> str:
-        is_v3 = _V3_FEATURES.issubset(super()._get_host_cpu_features().split(","))
-        return config.CPU_NAME or ("x86-64-v3" if is_v3 else "generic")  # type: ignore[attr-defined]
+        own = set(super()._get_host_cpu_features().split(","))
+        family = "x86-64-v4" if own >= _V4 else "x86-64-v3" if own >= _V3 else "generic"
+        return config.CPU_NAME or family  # type: ignore[attr-defined]
 
     def _get_host_cpu_features(self) -> str:
         return config.CPU_FEATURES or ""  # type: ignore[attr-defined]
