@@ -18,7 +18,7 @@ from numba.core.typed_passes import NativeLowering
 
 from treeopt.core.kernel_cache import KernelCache
 
-# The newer families of x86-64 processors, by their features. The tree trainer gains a fifth from v4.
+# The features of the newer x86-64 families. The tree trainer gains a fifth from v4.
 _V3 = {"+avx2", "+bmi", "+bmi2", "+f16c", "+fma", "+lzcnt", "+movbe"}
 _V4 = _V3 | {"+avx512f", "+avx512bw", "+avx512cd", "+avx512dq", "+avx512vl"}
 
