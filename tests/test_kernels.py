@@ -96,6 +96,30 @@ def test_a_cache_serves_once_copied_and_read_only_on_another_processor(tmp_path)
     assert output_of(ELSEWHERE + SMALL_KERNEL, tmp_path / "run") == ["11", "cached"]
 
 
+# Ctrl-C comes while LLVM calls back into Python, as it does to fetch or hand over machine code.
+INTERRUPTED = """
+import signal, sys
+from treeopt.core.small import total
+def press(frame, event, _):
+    if frame.f_code.co_name == "_raw_object_cache_{}":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+sys.setprofile(press)
+try:
+    total()
+except KeyboardInterrupt:
+    print("interrupted", signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_a_kernel_is_compiled_or_loaded_is_raised_and_breaks_nothing(tmp_path):
+    with_a_small_kernel(tmp_path)
+    for callback, origin in ("notify", "compiled"), ("getbuffer", "cached"):
+        script = INTERRUPTED.format(callback) + SMALL_KERNEL
+        assert output_of(script, tmp_path) == ["interrupted", "True", "11", origin]
+
+
 def test_kernels_run_from_a_zip_file(tmp_path):
     with_a_small_kernel(tmp_path / "source")
     archive = shutil.make_archive(tmp_path / "treeopt", "zip", tmp_path / "source")

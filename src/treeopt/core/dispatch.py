@@ -16,6 +16,7 @@ from numba.core import codegen, compiler, config, funcdesc, ir, lowering, regist
 from numba.core.compiler_machinery import register_pass
 from numba.core.typed_passes import NativeLowering
 
+from treeopt.core.interrupts import deliver_interrupt, interrupts_held
 from treeopt.core.kernel_cache import KernelCache
 
 # The features of the newer x86-64 families. The tree trainer gains a fifth from v4.
@@ -44,6 +45,7 @@ class _Library(codegen.JITCodeLibrary):
 
     def finalize(self) -> None:
         if self._is_kernel:
+            deliver_interrupt()  # LLVM's work is long, and cannot be stopped.
             called = {own: getattr(own, "load", None) for own in _called(self, {})}
             self.loads = tuple(filter(None, called.values()))
             # LLVM takes in only the functions that are in use by then, so callers come first.
@@ -148,6 +150,14 @@ class Dispatcher(registry.CPUDispatcher):
     def enable_caching(self) -> None:
         with contextlib.suppress(RuntimeError):  # There is no folder for it.
             self._cache = KernelCache(self.py_func)
+
+    def compile(self, sig: Any) -> Any:
+        """Compile or load one signature, and act on Ctrl-C only where nothing is half done.
+
+        llvmlite's callbacks and destructors would swallow it, and leave a kernel without its code.
+        """
+        with interrupts_held():
+            return super().compile(sig)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         # Numba would compile a function again for each constant that it is called with.
