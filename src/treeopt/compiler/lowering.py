@@ -182,14 +182,14 @@ def _factored(formula: Formula) -> Formula:
     products = [p for p in formula.parts if isinstance(p, Compound) and p.kind == PRODUCT]
     if not products:
         return formula
-    parts = {part: c for part, c in formula.parts.items() if part not in products}
+    parts = dict(formula.parts)
     counts = Counter(own.key for product in products for own in product.formulas)
     first: dict[object, Part] = {}
     groups: dict[object, tuple[Formula, list[Formula]]] = {}
     for product in products:
         other, shared = sorted(product.formulas, key=lambda f: (counts[f.key], bool(f.outputs)))
         first[shared.key] = product
-        groups.setdefault(shared.key, (shared, []))[1].append(other.times(formula.parts[product]))
+        groups.setdefault(shared.key, (shared, []))[1].append(other.times(parts.pop(product)))
     joined = []
     for shared, others in groups.values():
         if len(shared.parts) == 1 and not shared.constant:

@@ -6,6 +6,7 @@ what the constraints ask down to the cells. This is feasibility-based bound tigh
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -56,6 +57,15 @@ class Graph:
                 wanted.setdefault(row, set()).update(sides if is_rising else (1.0, -1.0))
             self.live.insert(0, index)
         self.rows = np.array(sorted(wanted))
+
+    @cached_property
+    def addends(self) -> dict[int, list[tuple[int, float]]]:
+        """By row, the live operations that add to it, each with its coefficient."""
+        addends: dict[int, list[tuple[int, float]]] = {}
+        for index in self.live:
+            for row, coefficient in self.operations[index].uses:
+                addends.setdefault(row, []).append((index, coefficient))
+        return addends
 
 
 class Ranges:
@@ -136,13 +146,12 @@ class Ranges:
         )
         ends = problem.rows.constant[row] + np.where(problem.allowed[own], terms, 0.0) * [[-1], [1]]
         ends += cell_spans(problem, problem.rows.weights[row], feature)
-        for index in self._graph.live:
+        for index, coefficient in self._graph.addends.get(row, ()):
             operation = self._graph.operations[index]
-            for coefficient in (c for used, c in operation.uses if used == row):
-                span, curve = np.array(self.spans[index])[:, None], operation.curve
-                if curve is not None and curve.is_rising:
-                    span = curve(self.by_cell(operation.operands[0], feature))
-                ends += coefficient * (span if coefficient > 0 else span[::-1])
+            span, curve = np.array(self.spans[index])[:, None], operation.curve
+            if curve is not None and curve.is_rising:
+                span = curve(self.by_cell(operation.operands[0], feature))
+            ends += coefficient * (span if coefficient > 0 else span[::-1])
         return ends.clip(self.low[row], self.high[row])
 
     def _forward(self) -> bool:

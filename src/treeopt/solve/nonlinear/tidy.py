@@ -8,7 +8,7 @@ from treeopt.problem.cells import locate
 from treeopt.problem.forest import evaluate
 from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.polish import row_values
-from treeopt.problem.structure import Points, Problem
+from treeopt.problem.structure import Points, Problem, Rows
 from treeopt.solve.box import Box
 from treeopt.solve.task import Task
 from treeopt.solve.tidy import tidy
@@ -67,6 +67,9 @@ def _tidy_by_trial(
     floor = np.where(problem.rows.is_operand, -np.inf, np.fmin(values, spare))
     floor[0] = values[0]
     floor -= SUM_ROUNDING * sizes
+    # A trial changes one feature's terms, so the sum of them all joins the rows' constants.
+    rows, terms = problem.rows, _terms(problem.rows, *point)
+    bare = rows._replace(slope=rows.slope[:, :0], offset=rows.offset[:, :0])
     for feature in features.tolist():
         x, wanted = point.x[feature], preferred.x[feature]
         tried = np.array([wanted])
@@ -83,6 +86,16 @@ def _tidy_by_trial(
         is_kept = (cell >= 0) & box.inside[cell] & is_safe
         moved = Points(*(np.tile(part, (is_kept.sum(), 1)) for part in point))
         moved.cell[:, feature], moved.x[:, feature] = cell[is_kept], tried[is_kept]
-        if len(fits := np.flatnonzero((evaluate(problem, moved) >= floor).all(axis=1))):
+        own = _terms(rows, cell[is_kept], tried[is_kept])
+        constant = rows.constant + terms[:feature].sum(axis=0) + terms[feature + 1 :].sum(axis=0)
+        values = evaluate(problem._replace(rows=bare._replace(constant=constant + own)), moved)
+        if len(fits := np.flatnonzero((values >= floor).all(axis=1))):
             point.cell[feature], point.x[feature] = (part[fits[0], feature] for part in moved)
+            terms[feature] = own[fits[0]]
     point.x[:] = kinds.stored(slice(None), point.x)
+
+
+def _terms(rows: Rows, cell: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """What each value, in its cell, adds to each row; shape (values, rows)."""
+    slope = rows.slope[:, cell]
+    return (slope * np.where(slope != 0, x, 0.0) + rows.offset[:, cell]).T
