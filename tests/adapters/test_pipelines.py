@@ -88,6 +88,28 @@ def test_numeric_steps(steps, last):
     check_ranges(case, treeopt.optimize(case.model))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "capped",
+    [
+        lambda X: X.clip(lower=0, upper=5),
+        lambda X: X.clip(lower={"a": 0, "b": 1}, upper=[5, 7]),
+        lambda X: np.clip(X, 0, 5),
+        lambda X: 1 / X.clip(lower=1),
+    ],
+)
+@pytest.mark.parametrize("last", [boosted(), light(zero_as_missing=True)], ids=["xgb", "lgb"])
+def test_numbers_beyond_a_cap_are_read_as_the_cap(capped, last):
+    X = pd.DataFrame(np.random.default_rng(0).uniform(-20, 40, (200, 2)), columns=["a", "b"])
+    X.loc[::5, "a"] = np.nan
+    model = make_pipeline(pre.FunctionTransformer(capped), last)
+    model.fit(X, 9 * X.a.isna() + 3 * (X.a < 0) + (X.b > 3))
+
+    assert treeopt.Ensemble.from_model(model, X).predict(X) == pytest.approx(model.predict(X), 1e-5)
+    best = model.predict(X.dropna()).max()
+    assert treeopt.optimize(model, data=X).value >= best - 1e-5
+
+
 def test_float32_columns_are_scaled_in_float32():
     X, y = sample()
     X = X.astype(np.float32)

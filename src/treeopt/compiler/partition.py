@@ -20,7 +20,8 @@ _LARGEST = np.finfo(np.float64).max
 
 def around(feature: np.ndarray, low: np.ndarray, high: np.ndarray) -> Values:
     """The thresholds that set each interval [low, high] apart."""
-    below = np.nextafter(low, -np.inf)
+    with np.errstate(over="ignore"):  # A hole may reach down to the least float.
+        below = np.nextafter(low, -np.inf)
     return Values(np.concatenate((feature, feature)), np.concatenate((below, high)))
 
 

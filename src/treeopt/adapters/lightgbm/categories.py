@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from treeopt.adapters.lightgbm.text import Text
-from treeopt.adapters.reading import (
-    Given,
-)
+from treeopt.adapters.reading import Given
 from treeopt.adapters.rewiring import splits_on
 from treeopt.core.arrays import expand
 from treeopt.errors import InputError
@@ -16,12 +14,7 @@ from treeopt.model.feature import Feature
 from treeopt.model.form import Form
 from treeopt.model.labels import python_labels, whole_numbers
 from treeopt.model.table import Table
-from treeopt.model.trees import (
-    Trees,
-    goes_left,
-    splits_by_feature,
-    with_subsets,
-)
+from treeopt.model.trees import Trees, goes_left, splits_by_feature, with_subsets
 
 
 def read_categories(

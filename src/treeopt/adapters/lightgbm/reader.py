@@ -30,11 +30,7 @@ from treeopt.model.ensemble import FLOAT32_MAX, Ensemble, Rounds
 from treeopt.model.feature import Feature
 from treeopt.model.form import Form, wide_integer_dtype
 from treeopt.model.outputs import Output
-from treeopt.model.trees import (
-    Trees,
-    assemble,
-    with_missing_hole,
-)
+from treeopt.model.trees import Trees, assemble, with_missing_hole
 
 _LINKS: dict[str, links.Link | None] = {
     **dict.fromkeys(["custom", "regression", "regression_l1", "huber", "fair", "quantile", "mape"]),

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treeopt.adapters.reading import (
-    unknown_format,
-)
+from treeopt.adapters.reading import unknown_format
 from treeopt.errors import UnsupportedModelError
 
 _TEXT_BYTES = 1 << 24  # memory costs nothing until it is written

@@ -7,10 +7,7 @@ import numpy as np
 
 from treeopt.adapters.pipeline.tabulating import Tabulation, needs_data
 from treeopt.adapters.pipeline.tracing import Column, InputColumn, Sample, Tracer
-from treeopt.adapters.reading import (
-    Given,
-    fitted_names,
-)
+from treeopt.adapters.reading import Given, fitted_names
 from treeopt.errors import UnsupportedModelError
 from treeopt.model.columns import read_table
 from treeopt.model.ensemble import Ensemble

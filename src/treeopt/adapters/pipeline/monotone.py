@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 # NumPy's and SciPy's functions that never fall, wherever they are defined.
@@ -74,9 +75,17 @@ class Span(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise TypeError("it branches on its input")
 
-    def clip(self, min: Any = None, max: Any = None, **unused: Any) -> "Span":
-        span: Any = self if min is None else np.maximum(self, min)
-        return span if max is None else np.minimum(span, max)
+    def clip(self, lower: Any = None, upper: Any = None, **options: Any) -> "Span":
+        """As in pandas, or in NumPy with its names. Each column may have caps of its own."""
+        if options.get("inplace") or options.get("out") is not None:
+            raise TypeError("it clips in place")
+        lower, upper = options.get("min", lower), options.get("max", upper)
+        floor, ceiling = (
+            pd.Series(math.nan if cap is None else cap, dtype=float).fillna(none)
+            for cap, none in ((lower, -math.inf), (upper, math.inf))
+        )
+        low = min(max(self.low, floor.min()), ceiling.min())
+        return Span(low, min(max(self.high, floor.max()), ceiling.max()), self.direction)
 
     def astype(self, dtype: Any) -> "Span":
         if dtype == "category":
