@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import numpy as np
@@ -281,6 +282,10 @@ def test_many_rows_reach_the_knapsacks_optimum_and_report_the_margin(stores, met
     assert (value, limit, slack) == (plan.to_frame()["spend"].sum(), 700.5, 700.5 - value)
     assert (best[800] - best[700]) / 100 < price < (best[700] - best[600]) / 100
     assert "proved optimal" in repr(pickle.loads(pickle.dumps(plan)))
+    saved, frame = json.loads(json.dumps(plan.to_dict(), allow_nan=False)), plan.to_frame()
+    assert (saved["status"], saved["value"], saved["bound"]) == ("optimal", plan.value, plan.bound)
+    assert pd.DataFrame(saved["totals"]).T.to_dict() == plan.totals.to_dict()
+    assert (saved["index"], saved["rows"]) == (frame.index.tolist(), frame.to_dict("records"))
 
 
 def test_an_equality_is_met_at_a_loss(stores):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from treeopt.core.run import Status, relative_gap
 from treeopt.explore.allocate.totals import Budget, Side
 from treeopt.expressions.terms import distinct
+from treeopt.solve.result import as_json_data
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +50,18 @@ class Plan:
         The ``status`` is the plan's. A row cannot pass its ``bound`` while the others stay put.
         """
         return self._frame.copy()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as strict JSON data, with None for what is infinite or missing.
+
+        ``"rows"`` lists the rows of `to_frame`, and ``"index"`` has their labels.
+        """
+        names = ("status", "sense", "value", "bound", "gap")
+        fields = {name: getattr(self, name) for name in names}
+        rows = self._frame.astype(object).where(self._frame.notna(), None)
+        fields["totals"] = self.totals.to_dict("index")
+        fields["index"], fields["rows"] = rows.index.tolist(), rows.to_dict("records")
+        return as_json_data(fields)
 
     def __repr__(self) -> str:
         state = "proved optimal"
