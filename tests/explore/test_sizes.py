@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightgbm
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from support.grid_oracle import Interrupting, grid
 
 import treeopt
+from treeopt.core.run import Status
+from treeopt.problem.solver import FromScratch, Outcome
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +83,32 @@ def test_limits_and_ctrl_c_keep_the_finished_rows(family):
     assert len(hurried) == 12
     assert hurried.status.iloc[-1] == "time_limit"
     assert len(treeopt.size_study(models, X_test, y_test, time_limit=0)) == 1
+
+
+def test_ctrl_c_in_the_first_solve_ends_the_study(family):
+    _, models, X_test, y_test = family
+    solves = []
+
+    def interrupted(problem, run, starts):  # The search reports Ctrl-C, rather than raise it.
+        solves.append(problem)
+        return Outcome(Status.INTERRUPTED, None, -np.inf, np.inf)
+
+    solver = SimpleNamespace(name="search", prepare=lambda own: FromScratch(own, interrupted))
+    with pytest.raises(treeopt.Interrupted) as caught:
+        treeopt.size_study(models, X_test, y_test, solver=solver)
+
+    assert (len(caught.value.result), len(solves)) == (0, 1)
+
+
+def test_a_large_test_set_is_scored_in_full_or_not_at_all(family):
+    _, models, X_test, y_test = family
+    model, rows = next(iter(models.values())), np.arange(30_000) % len(y_test)
+    X_test, y_test = X_test.take(rows, axis=0), y_test.take(rows, axis=0)
+
+    study = treeopt.size_study(model, X_test, y_test, n_trees=10**6)
+
+    assert study.score.item() == pytest.approx(model.score(X_test, y_test), abs=1e-6)
+    assert treeopt.size_study(model, X_test, y_test, time_limit=0).empty
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
@@ -12,7 +13,7 @@ from treeopt.core.arguments import as_count, as_limit, as_names
 from treeopt.core.clock import Clock
 from treeopt.core.run import Status, relative_gap
 from treeopt.errors import InputError
-from treeopt.explore.series import Series
+from treeopt.explore.series import Batches, Series, Stopped
 from treeopt.model.columns import read_table
 from treeopt.model.ensemble import Ensemble
 from treeopt.model.table import Table
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _OF_MODEL = ("model", "n_trees", "leaves", "score")
 _OF_SOLVE = ("solver", "value", "bound", "gap", "status", "seconds")
+_FIRST_ROWS = 10_000  # in the test set's first batch, which is scored whatever the time limit
 _SHARES = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # of a model's trees, unless the user gives sizes
 
 
@@ -116,7 +118,7 @@ def size_study(
     counts = None if n_trees is None else [as_count(n, "n_trees") for n in as_names(n_trees)]
     rows: list[tuple[Any, ...]] = []
     results: list[Result | None] = []
-    with series.working():
+    with series.working(), suppress(Stopped):
         if (data := series.arguments.get("data")) is not None:
             data = series.arguments["data"] = Table(data)
         test = Table(X_test, "X_test")
@@ -129,20 +131,24 @@ def size_study(
                 # A solver's first use loads its code, which is no part of a model's time.
                 for solver in engines.values():
                     _solve(series, whole.truncate(1), sense, solver)
+                    if series.status == Status.INTERRUPTED:
+                        raise Stopped
             sizes = counts or [math.ceil(share * whole.n_trees) for share in _SHARES]
             sizes = sorted({min(size, whole.n_trees) for size in sizes})
             for position, size in enumerate(sizes):
                 series.show((done + position / len(sizes)) / len(named), f"{name}, {size} trees")
                 ensemble = whole if size == whole.n_trees else whole.truncate(size)
                 leaves = int(np.count_nonzero(ensemble.trees.left < 0))
-                about = name, size, leaves, _score(ensemble, test, y_test, scoring)
+                about = name, size, leaves, _score(series, ensemble, test, y_test, scoring)
                 for label, solver in engines.items():
                     result, fields = _solve(series, ensemble, sense, solver)
                     rows.append((*about, label, *fields))
                     results.append(result)
                     if series.is_stopped:
-                        return series.finish(_study(rows, results))
-    return series.finish(_study(rows, results))
+                        raise Stopped
+    study = SizeStudy(rows, columns=[*_OF_MODEL, *_OF_SOLVE])
+    study.results = results
+    return series.finish(study)
 
 
 def _solve(
@@ -162,23 +168,30 @@ def _solve(
     return result, (answer.value, answer.bound, gap, str(answer.status), seconds)
 
 
-def _study(rows: list[tuple[Any, ...]], results: list[Result | None]) -> SizeStudy:
-    study = SizeStudy(rows, columns=[*_OF_MODEL, *_OF_SOLVE])
-    study.results = results
-    return study
-
-
-def _score(ensemble: Ensemble, test: Table, truth: Any, scoring: Any) -> float:
+def _score(series: Series, ensemble: Ensemble, test: Table, truth: Any, scoring: Any) -> float:
     from sklearn.metrics import accuracy_score, r2_score
 
-    if ensemble.classes is None or ensemble.is_detector:
-        return float((scoring or r2_score)(truth, ensemble.predict(test)))
+    columns, parts = read_table(test, ensemble.features, strict=True), list[np.ndarray]()
+    for rows in Batches(len(ensemble.features), _FIRST_ROWS).of(test.n_rows):
+        if parts and series.is_stopped:
+            raise Stopped
+        parts.append(_predicted(ensemble, columns.dense(rows=rows)))
+    usual = accuracy_score if _predicts_labels(ensemble) else r2_score
+    return float((scoring or usual)(truth, np.concatenate(parts)))
+
+
+def _predicted(ensemble: Ensemble, encoded: np.ndarray) -> np.ndarray:
+    if not _predicts_labels(ensemble):
+        return ensemble.predict_batch(encoded)
     if ensemble.decision is None:
-        chosen = ensemble.predict(test).argmax(axis=1)
+        chosen = ensemble.predict_batch(encoded).argmax(axis=1)
     else:
-        chosen = ensemble.decide_encoded(read_table(test, ensemble.features, strict=True).dense())
-    labels = np.asarray(ensemble.classes)[chosen]
-    return float((scoring or accuracy_score)(truth, labels))
+        chosen = ensemble.decide_encoded(encoded)
+    return np.asarray(ensemble.classes)[chosen]
+
+
+def _predicts_labels(ensemble: Ensemble) -> bool:
+    return ensemble.classes is not None and not ensemble.is_detector
 
 
 def _named_models(models: Any) -> dict[Hashable, Any]:

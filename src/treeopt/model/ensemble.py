@@ -146,19 +146,20 @@ class Ensemble:
         columns = read_table(X, self.features, name="X", strict=True)
         step = max(_BATCH // len(self.features), 1)
         batches = (slice(start, start + step) for start in range(0, columns.n_rows, step))
-        predicted = np.vstack([self._predict(columns.dense(rows=rows)) for rows in batches])
-        is_single = self.is_detector or (len(self.outputs) == 1 and self.classes is None)
-        return predicted[:, -1] if is_single else predicted
+        return np.concatenate([self.predict_batch(columns.dense(rows=rows)) for rows in batches])
 
-    def _predict(self, encoded: np.ndarray) -> np.ndarray:
-        """A pipeline's function may skip or fill in missing values, which its formulas do not."""
+    def predict_batch(self, encoded: np.ndarray) -> np.ndarray:
+        """`predict` for some encoded rows of the user's table."""
+        # A pipeline's function may skip or fill in missing values, which its formulas do not.
         for index, own in enumerate(self.features if self.derived else ()):
             if not own.accepts_missing and np.isnan(encoded[:, index]).any():
                 raise InputError(
                     f"`X` has missing values of {own.name!r}, for which this pipeline was not "
                     "read. Fill them in, or use the pipeline's own `predict`."
                 )
-        return self.predict_encoded(encoded)
+        predicted = self.predict_encoded(encoded)
+        is_single = self.is_detector or (len(self.outputs) == 1 and self.classes is None)
+        return predicted[:, -1] if is_single else predicted
 
     def truncate(self, n_trees: int) -> "Ensemble":
         """The model after its first `n_trees` boosting rounds, or a forest of its first trees."""
