@@ -166,6 +166,18 @@ def test_a_multiple_of_a_whole_variable_may_lie_on_a_threshold(solver, offset, s
     assert (best, part.decode().x["a"]) == pytest.approx((own.max(), values[own.argmax()]))
 
 
+def test_a_batch_that_is_too_large_is_refused_before_its_later_rows_are_read(monkeypatch):
+    monkeypatch.setattr("treeopt.embedding.embed.MAX_NONZEROS", 1000)
+    solver, model = SCIP(), steps(1, 2, 3, values=[0, 2, 1, 3])
+    row = {"a": solver.variable(0, 4)}
+
+    with pytest.raises(treeopt.InputError, match="1,001 rows would add about"):
+        treeopt.embed(solver.model, model, [row] * 1000 + [{}])
+
+    assert (solver.model.getNVars(), solver.model.getNConss()) == (1, 0)
+    assert len(treeopt.embed(solver.model, model, [row] * 20)) == 20
+
+
 def test_zero_at_a_bound_stays_reachable(solver):
     model, a = steps(1e-35, values=[9, 1]), solver.variable(0, 400)  # as LightGBM splits at 0
 

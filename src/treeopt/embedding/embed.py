@@ -25,7 +25,7 @@ from treeopt.embedding.scales import objective_magnitude, table_magnitude
 from treeopt.errors import InputError, NoSolutionError, SolverError, UnsupportedModelError
 from treeopt.expressions.functions import Expression, prediction
 from treeopt.mip.affine import dense_row
-from treeopt.mip.model import MisicModel, equilibrated
+from treeopt.mip.model import MAX_NONZEROS, MisicModel, equilibrated
 from treeopt.mip.table import TableModel, table_size
 from treeopt.model.labels import is_number
 from treeopt.model.ranges import Categories, Interval
@@ -40,6 +40,7 @@ _LARGEST_TABLE = 100_000  # entries for one row
 # A table's tighter relaxation pays for more entries the more rows there are. So it is chosen with
 # up to one entry per node of the trees for each row of the batch, and at most this many.
 _ENTRIES_PER_NODE = 3
+_SAMPLED_SHARE = 0.02  # of the limit on non-zeros, which is built before a batch is refused
 
 
 def embed(
@@ -106,7 +107,11 @@ def embed(
     rows, is_batch = split_rows(inputs, space)
     objective = prediction(model, output, raw=raw)
     # Every row is checked before the first is added, so an error leaves the model as it was.
-    parts = [Embedding(host, space, objective, read_row(r, space, host), len(rows)) for r in rows]
+    parts, nonzeros = [], 0
+    for row in rows:
+        parts.append(Embedding(host, space, objective, read_row(row, space, host), len(rows)))
+        nonzeros += parts[-1]._program.matrix.nnz
+        _check_size(nonzeros, len(parts), len(rows))
     warn_of_exclusions(
         ((name, span) for part in parts for name, some in part.excluded.items() for span in some),
         "See `excluded`. To keep them, first tighten the bounds or the solver's tolerances.",
@@ -281,6 +286,17 @@ class Embeddings(Sequence[Embedding]):
     def decode(self) -> list[EmbeddedSolution]:
         """After the solve, each row's input and ranges in the best solution."""
         return _decoded(self._parts) if self._parts else []
+
+
+def _check_size(nonzeros: int, done: int, rows: int) -> None:
+    """Raise if a batch is too large, judged by its first rows once those are many enough."""
+    expected = nonzeros * rows // done
+    if nonzeros > _SAMPLED_SHARE * MAX_NONZEROS and expected > MAX_NONZEROS:
+        raise InputError(
+            f"These {rows:,} rows would add about {expected:,} non-zeros to your model, and the "
+            f"limit is {MAX_NONZEROS:,}. Embed fewer rows or a smaller model, or use "
+            "treeopt.allocate if only totals tie the rows together."
+        )
 
 
 def _decoded(parts: list[Embedding]) -> list[EmbeddedSolution]:

@@ -15,7 +15,7 @@ from treeopt.mip.columns import Choices, Positions
 from treeopt.mip.walk import STRAY_WEIGHT, LeafRanges, Walked, walk
 from treeopt.problem.structure import Forest, Points, Problem
 
-_MAX_NONZEROS = 100_000_000
+MAX_NONZEROS = 100_000_000
 _ROW_SIZE = 128  # the largest coefficient of a constraint, as a solver sees it
 
 
@@ -81,10 +81,10 @@ class MisicModel:
         node = np.flatnonzero(self._parent >= 0)
         binaries = np.diff(self._left_sides.indptr)[self.problem.forest.split[self._parent[node]]]
         nonzeros = binaries + self._leaves.end[node] - self._leaves.first[node]
-        if nonzeros.sum() > _MAX_NONZEROS:
+        if nonzeros.sum() > MAX_NONZEROS:
             raise InputError(
                 f"The split constraints have {nonzeros.sum():,} non-zeros, and the limit is "
-                f"{_MAX_NONZEROS:,}. Use the default solver, or a solver with lazy=True."
+                f"{MAX_NONZEROS:,}. Use the default solver, or a solver with lazy=True."
             )
         return (self.split_rows(node[block]) for block in blocks(nonzeros))
 
