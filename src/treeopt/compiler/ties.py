@@ -20,6 +20,7 @@ from treeopt.compiler.formulas import (
     compound,
     summed,
 )
+from treeopt.compiler.grid import on_grid
 from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
@@ -57,6 +58,7 @@ def with_ties(
         if feature in copies:  # The adversary has that tie.
             continue
         is_smooth = moves_smoothly(layout, problem, formula)
+        problem = on_grid(layout, problem, feature, formula)
         narrower, own, rounding = tying(layout, problem, feature, formula, is_smooth)
         if narrower is None:
             return None, ()
