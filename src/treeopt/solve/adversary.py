@@ -21,6 +21,16 @@ from treeopt.solve.outliers import WithoutOutliers
 _REMEMBERED = 256  # worst cases of one level
 
 
+class Aim(NamedTuple):
+    """That parts deviate to wherever, between two places, takes derived copies nearest some cells.
+
+    No one place would do for a narrow cell, which it hits from only a narrow range of inputs.
+    """
+
+    cells: tuple[int, ...]
+    places: np.ndarray  # (2, features) at which those copies are low, and high
+
+
 class Policy(NamedTuple):
     """One deviation for each chosen input."""
 
@@ -29,6 +39,7 @@ class Policy(NamedTuple):
     # values in that cell that it can reach
     place: np.ndarray | None = None
     touched: tuple[int, ...] = ()  # cells of derived copies that the worst case only just misses
+    aim: Aim | None = None
 
 
 class Adversary:

@@ -266,7 +266,12 @@ class _RobustSearch:
                 "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
             )
         if not len(features):
-            return self._push(bound, node._replace(more=(*node.more, (row, new.policies[row]))))
+            policy = new.policies[row]
+            if (
+                self._followers.any
+            ):  # An aim doubles the ties, so it is kept for where it is needed.
+                policy = adversary.aimed(policy, new.cell)
+            return self._push(bound, node._replace(more=(*node.more, (row, policy))))
         # Each anchor with one feature taken from the other, and then each as it is.
         swapped = np.tile(np.stack((old.cell, new.cell))[:, None], (1, len(features) + 1, 1))
         swapped[:, np.arange(len(features)), features] = new.cell[features], old.cell[features]

@@ -10,10 +10,10 @@ from treeopt.compiler.ties import computed, deviation_ties
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE
 from treeopt.problem.cells import locate
 from treeopt.problem.edit import with_features
-from treeopt.problem.graph import extracted
+from treeopt.problem.graph import appended, extracted
 from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Cells, Problem, Rows
-from treeopt.solve.adversary import Policy
+from treeopt.solve.adversary import Aim, Policy
 from treeopt.solve.units import InputUnits
 
 
@@ -47,12 +47,10 @@ class Followers:
         (problem, owners), offset = ties, ties[0].rows.offset.copy()
         for cell in cells:
             for row in np.flatnonzero(owners == self.layout.cell_feature[cell]).tolist():
-                own = problem._replace(rows=extracted(problem.rows, [row]))
-                ranges = whole_ranges(own)
                 share = (
                     FLOAT32_ROUNDING if self.layout.kinds.float32[owners[row]] else NONLINEAR_TIE
                 )
-                offset[row, cell] -= 4 * share * (ranges.high[0] - ranges.low[0])
+                offset[row, cell] -= 4 * share * np.ptp(_span(problem, row))
         return problem.rows._replace(offset=offset)
 
     def touched(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> tuple[int, ...]:
@@ -107,6 +105,30 @@ class Followers:
         cell[self.copies] = np.where(found >= 0, found, cells.start[self.copies])
         return cell
 
+    def aimed(self, x: np.ndarray, cell: np.ndarray, policy: Policy) -> Policy:
+        """The policy of a worst case, aimed at its cells by the parts that move just one copy."""
+        assert policy.place is not None
+        layout, places, targets = self.layout, np.array((policy.place, policy.place)), []
+
+        def value(place: np.ndarray, copy: int) -> float:
+            return self.completed(x, self.values(x, cell, place))[copy]
+
+        read = {copy: layout.derived[copy].features for copy in self.copies.tolist()}
+        for copy in self.copies[layout.is_read[self.copies]].tolist():
+            shared = {part for other in read if other != copy for part in read[other]}
+            if copy in shared:
+                continue
+            ends = places.copy()
+            for part in set(self.parts.tolist()).intersection(read[copy]) - shared:
+                tried = np.array((policy.place, policy.place))
+                tried[:, part] = 0, 1
+                ends[:, part] = (0, 1) if value(tried[0], copy) <= value(tried[1], copy) else (1, 0)
+            low, own, high = (value(place, copy) for place in (ends[0], policy.place, ends[1]))
+            if low < high and low <= own <= high:
+                places = ends
+                targets.append(int(cell[copy]))
+        return policy._replace(aim=Aim(tuple(targets), places)) if targets else policy
+
     def under(
         self, problem: Problem, policy: Policy, units: InputUnits
     ) -> tuple[Problem, Rows, int]:
@@ -122,7 +144,38 @@ class Followers:
         more = Cells(start, ties.cells.low[own], ties.cells.high[own], *flags)
         problem = with_features(problem, more, ties.allowed[own])
 
-        slope, offset = np.zeros((2, len(rows.constant), len(problem.allowed)))
+        width = len(problem.allowed)
+        if policy.aim is None:
+            return problem, self._on_chosen(rows, policy, units, width), first
+        low, high = (
+            self._on_chosen(eased, policy._replace(place=place), units, width)
+            for eased, place in zip(self._eased(rows, policy.aim), policy.aim.places, strict=True)
+        )
+        return problem, appended(low, high), first
+
+    def _eased(self, rows: Rows, aim: Aim) -> tuple[Rows, Rows]:
+        """The ties at an aim's low place and at its high one.
+
+        A copy lies above its target only if the low place takes it there, and below only if the
+        high one does. Otherwise the target lies between the two, so some deviation reaches it.
+        """
+        (ties, owners), feature = self._chosen_ties, self.layout.cell_feature
+        at_low, at_high = rows.offset.copy(), rows.offset.copy()
+        for target in aim.cells:
+            own = np.flatnonzero(feature == feature[target])
+            # The first row keeps the value above the cell's low end, the second below its high end.
+            above, below = np.flatnonzero(owners == feature[target]).tolist()
+            for row, edge in ((above, target + 1), (below, target)):
+                room = 2 * np.abs(_span(ties, row)).max()
+                at_low[row, own[own < edge]] += room
+                at_high[row, own[own >= edge]] += room
+        return rows._replace(offset=at_low), rows._replace(offset=at_high)
+
+    def _on_chosen(self, rows: Rows, policy: Policy, units: InputUnits, width: int) -> Rows:
+        """Ties, restated on the chosen inputs and on the further copies, whose cells come last."""
+        layout, feature = self.layout, self.layout.cell_feature
+        own = np.flatnonzero(np.isin(feature, self.copies))
+        slope, offset = np.zeros((2, len(rows.constant), width))
         offset[:, -len(own) :] = rows.offset[:, own]
         chosen = np.flatnonzero(feature < layout.tolerances.first_copy)
         factor, shift = self._lines(policy, chosen)
@@ -133,7 +186,7 @@ class Followers:
         offset[:, chosen] = rows.slope[:, seen] * (factor * units.origin[feature[chosen]] + shift)
         offset[:, chosen] += rows.offset[:, seen]
         rows = rows._replace(slope=slope, offset=offset)
-        return problem, extracted(rows, rows.required), first
+        return extracted(rows, rows.required)
 
     @cached_property
     def _chosen_ties(self) -> tuple[Problem, np.ndarray]:
@@ -162,3 +215,8 @@ class Followers:
             )
             factor[own], shift[own] = (1 - place) * np.array(low) + place * np.array(high)
         return factor, np.nan_to_num(shift)
+
+
+def _span(problem: Problem, row: int) -> tuple[float, float]:
+    ranges = whole_ranges(problem._replace(rows=extracted(problem.rows, [row])))
+    return ranges.low[0], ranges.high[0]
