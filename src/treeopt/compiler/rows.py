@@ -151,10 +151,23 @@ def _strict_margin(layout: Layout, formula: Formula) -> float:
     """How far above 0 a formula must be to count as above it, and not as 0 within rounding."""
     if divisor := lattice(layout, formula)[1]:
         return min(STRICT_MARGIN * (divisor + abs(formula.constant)), divisor / 2)
+    terms = [formula.constant, *(c * _only_value(layout, p) for p, c in formula.parts.items())]
+    if math.isfinite(size := sum(map(abs, terms))):
+        # Nothing varies of which a margin could be a share, so the comparison is decided here.
+        return 0.0 if sum(terms) > SUM_ROUNDING * size else 1.0 + size
     low, high = finite_extent(layout.cells, layout.allowed)
     sizes = np.nan_to_num(np.fmin(high - low, FAR * np.fmax(np.abs(low), 1.0)))
     size = sum(abs(c) * (sizes[p] if isinstance(p, int) else 1.0) for p, c in formula.parts.items())
     return STRICT_MARGIN * size + 100 * SUM_ROUNDING * abs(formula.constant)
+
+
+def _only_value(layout: Layout, part: object) -> float:
+    """The value of a part that is a feature with no other; NaN for any other part."""
+    if not isinstance(part, int):
+        return math.nan
+    is_own = layout.allowed & (layout.cell_feature == part)
+    ends = np.unique([layout.cells.low[is_own], layout.cells.high[is_own]])
+    return float(ends[0]) if len(ends) == 1 else math.nan
 
 
 def _nonlinear_limit(layout: Layout, formula: Formula, constant: float) -> RowLimit:
