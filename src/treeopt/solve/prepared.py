@@ -12,6 +12,8 @@ from treeopt.compiler.formulas import Formula
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import SOLVER_FEASIBILITY, SUM_ROUNDING
 from treeopt.errors import SolverError
+from treeopt.mip.model import refuse_softmax
+from treeopt.mip.solver import MipSolver
 from treeopt.problem.bounds import far_cells, row_range
 from treeopt.problem.cells import cell_features, locate
 from treeopt.problem.edit import Variant
@@ -60,6 +62,9 @@ class PreparedTask:
     def __init__(self, task: Task, solver: Solver) -> None:
         if isinstance(solver, Auto) and task.problem is not None:
             solver = solver.choose(task.problem)
+        # A wrapper may settle some solves of a series without the solver, which would refuse late.
+        if isinstance(solver, MipSolver) and task.problem is not None and task.problem.rows.softmax:
+            refuse_softmax()
         self.task, self.solver = task, solver
 
     @property
