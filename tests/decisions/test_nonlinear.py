@@ -12,6 +12,11 @@ from support.seeds import seed_count
 import treeopt
 from treeopt import feature as f
 from treeopt import prediction
+from treeopt.core.run import Run
+from treeopt.problem.ranges import Graph, whole_ranges
+from treeopt.solve.nonlinear.branching import Part
+from treeopt.solve.nonlinear.search import NonlinearSearch
+from treeopt.solve.task import read_statement
 
 SEEDS = seed_count(30)
 
@@ -222,3 +227,33 @@ def test_a_limit_stops_the_search_with_a_valid_bound():
     for limit in ({"time_limit": 0}, {"gap": 0.3}):
         result = treeopt.optimize(objective, data=GRID, **limit)
         assert result.value <= values.max() + 1e-5 <= result.bound + 2e-5
+
+
+def tightened(objective, constraints, cutoff=-np.inf):
+    """The least and greatest a and b, each from 1 to 10, that a search's first node is left."""
+    bounds = dict.fromkeys("ab", (1, 10))
+    problem = (
+        read_statement(objective, "max", bounds=bounds, constraints=constraints).task().problem
+    )
+    whole = whole_ranges(problem)
+    part = Part.of(problem, whole.low, whole.high)
+    for row in problem.rows.required:
+        part.low[row] = max(part.low[row], 0.0)
+    search = NonlinearSearch(treeopt.Search(), problem, Run(cutoff=cutoff), [part])
+    ranges = search._tightened(part, Graph(problem.rows, {}))
+    return ranges and Part.of(ranges.problem, [], []).inputs
+
+
+def test_tightening_keeps_just_the_inputs_that_can_beat_the_cutoff():
+    a, b = f("a"), f("b")
+    assert tightened(a * b, []) == pytest.approx(np.array([[1, 1], [10, 10]]))
+    assert tightened(a * b, [], cutoff=80) == pytest.approx(np.array([[8, 8], [10, 10]]))
+    assert tightened(a + b, [a * b <= 4]) == pytest.approx(np.array([[1, 1], [4, 4]]))
+    assert tightened(a * b, [], cutoff=101) is None
+
+
+def test_tightening_ends_a_node_that_only_its_last_pass_finds_empty():
+    a, b = f("a"), f("b")
+    rules = [a + b <= 12, 2 * a - b >= 10]  # They meet at 22/3 and 14/3, whose product is 34.2.
+    assert tightened(a * b, rules, cutoff=34.2) is not None
+    assert tightened(a * b, rules, cutoff=50) is None

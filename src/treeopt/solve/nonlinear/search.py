@@ -30,6 +30,7 @@ from treeopt.solve.outliers import check_accuracy
 # A node that will be split anyway needs no proof. So its solve stops once it has an input whose
 # lead over the best known value is at least 1 / (1 + _LOOSE_GAP) of its bound's lead.
 _LOOSE_GAP = 1.0
+_TIGHTENINGS = 2  # passes forward and backward over a node's intervals
 _PLUNGE = 0.5  # A child is searched at once while its lead is this share of the greatest.
 _LOCAL_EVERY = 32  # nodes between local searches, once the first few have had theirs
 _GOOD_STEP = 0.5  # An input that closes this share of a node's gap is worth new intervals alone.
@@ -156,10 +157,13 @@ class NonlinearSearch:
         """The intervals of a part, and in them its problem; None if no better input is left."""
         problem, low, high = part.within(self._problem), part.low.copy(), part.high
         low[0] = max(low[0], self._target)
-        for is_last in (False, True):
-            if problem is None or (ranges := Ranges(problem, graph, low, high)).is_empty:
+        if problem is None:
+            return None
+        for _ in range(_TIGHTENINGS):
+            ranges = Ranges(problem, graph, low, high)
+            if ranges.is_empty or (narrower := ranges.tightened()) is None:
                 return None
-            if (narrower := ranges.tightened()) is problem or (is_last and narrower is not None):
+            if narrower is problem:
                 break
             problem, low, high = narrower, ranges.low, ranges.high
         return ranges
