@@ -21,6 +21,11 @@ from combined.worlds import (
 
 import treeopt
 
+# A model that casts to float32 splits half a float32 step from its threshold. That step differs
+# between a feature and one derived from it, and other models have none, which leaves slivers.
+_SLIVERS = np.r_[1e-9, np.outer((-1.2, 1.2), 2.0 ** -np.arange(22, 27)).ravel()]
+_MARGIN = 4e-9  # of its largest value, by which `step=0` keeps a derived feature off thresholds
+
 
 class Term(NamedTuple):
     """An expression with `values(inputs)`, or a constraint with `values(inputs, leniency)`."""
@@ -46,25 +51,40 @@ class Inputs:
         return self.rows[name].to_numpy()[:, None]
 
     def predicted(self, method, *arguments, scenario=None):
-        key = (method.__name__, method.__self__, arguments, scenario)
+        key = (method, arguments, scenario)
         if key not in self._known:
             seen = self._world.derive(scenario(self._seen) if scenario else self._seen)
             self._known[key] = method(seen, *arguments).reshape(len(self.rows), -1)
         return self._known[key]
+
+    def is_clear(self):
+        """Whether a b next to each row's own gives all predictions so far, and keeps each d that
+        they read its margin off the thresholds. If not, the row lies in a sliver."""
+        shifts = 1 + np.r_[0, np.outer((-1, 1), 2.0 ** -np.arange(19, 28)).ravel()]
+        rows = self.rows.iloc[np.arange(len(self.rows)).repeat(len(shifts))]
+        rows = rows.assign(b=np.outer(self.rows["b"], shifts).ravel().clip(0.5, 2))
+        flags = np.ones((len(self.rows), len(shifts)), bool)
+        for (method, arguments, scenario), values in self._known.items():
+            seen = self._world.derive(scenario(rows) if scenario else rows)
+            for margin in np.array((-1, 1)) * _MARGIN * seen["d"].max():
+                moved = method(seen.assign(d=seen["d"] + margin), *arguments)
+                flags &= np.isclose(moved.reshape(flags.shape), values, rtol=1e-12, atol=0)
+        return flags.any(axis=1)
 
 
 def _deviations(x, size, world):
     """For each value, others within its tolerance that meet each stretch between two thresholds."""
     if isinstance(size, set):
         return np.tile(np.array(sorted(size), object), (len(x), 1))
-    reach = np.abs(x) * float(size[:-1]) / 100 if isinstance(size, str) else np.full(len(x), size)
+    share, size = (float(size[:-1]) / 100, 0) if isinstance(size, str) else (0, size)
+    low, high = (x * (1 + side * share) + side * size for side in (-1, 1))  # No x is negative.
     # Thresholds lie at multiples of a quarter, and those of a product or ratio at 24ths of a.
     unit = 1 / 48 if world.relation in ("product", "ratio") else 1 / 8
-    count = int(np.nanmax(reach, initial=0) / unit) + 2
+    count = int(np.nanmax(high - x, initial=0) / unit) + 2
     steps = np.arange(-count, count + 1) * unit
-    steps = np.r_[steps, steps[steps % 0.25 == 0] + 1e-9]
+    steps = np.r_[steps, np.add.outer(steps[steps % 0.25 == 0], _SLIVERS).ravel()]
     around = np.round(x / 0.25)[:, None] * 0.25 + steps
-    return np.c_[x, x - reach, x + reach, around.clip((x - reach)[:, None], (x + reach)[:, None])]
+    return np.c_[x, low, high, around.clip(low[:, None], high[:, None])]
 
 
 class Case:
@@ -194,6 +214,14 @@ class Case:
         flags = np.ones(len(inputs.rows), bool)
         for constraint in self.constraints if constraints is None else constraints:
             flags &= constraint.values(inputs, leniency).all(axis=1)
+        return flags
+
+    def is_rival(self, inputs, constraints=None):
+        """Which inputs meet the constraints and must be searched, given what was evaluated."""
+        flags = self.holds(inputs, constraints=constraints)
+        is_smooth = self.is_continuous and len(self.levels["b"]) > 1 and not self.tolerance
+        if is_smooth and self.world.relation in ("product", "ratio"):
+            flags &= inputs.is_clear()
         return flags
 
     def feature(self, column=None):

@@ -81,7 +81,7 @@ def draw_problem(case, fixable=("a", "c", "kind")):
     case.draw_constraints()
     objective, sense = case.objective(), case.pick(*SIGNS)
     values = worst(objective, SIGNS[sense], case.grid)
-    return objective, sense, values, case.holds(case.grid)
+    return objective, sense, values, case.is_rival(case.grid)
 
 
 def check_result(case, result, objective, sign, rivals):
@@ -143,14 +143,16 @@ def optimize_many(case):
 
 
 def allocate(case):
-    objective, sense, values, holds = draw_problem(case, fixable=["b"])
+    objective, sense, values, _ = draw_problem(case, fixable=["b"])
     contexts, keywords, agrees = draw_contexts(case)
     sign, shared, side = SIGNS[sense], case.expression(case.pick(0, 0, 1)), case.pick(1, -1)
 
     def summed(numbers):
         return sum(np.ix_(*(numbers[holds & own] for own in agrees))).ravel()
 
-    uses = summed(-worst(shared, -side, case.grid))
+    uses = -worst(shared, -side, case.grid)
+    holds = case.is_rival(case.grid)
+    uses = summed(uses)
     limit = case.clear_limit(uses, case.random.uniform(0, 0.7)) if len(uses) else 0.0
     rules = [own.ours for own in case.constraints] + [side * treeopt.total(shared.ours) <= limit]
     rivals = summed(values)[uses <= limit]
@@ -209,13 +211,14 @@ def profile(case):
 
 
 def pareto(case):
-    first, sense, values, holds = draw_problem(case)
+    first, sense, values, _ = draw_problem(case)
     second, other = case.expression(case.pick(0, 0, 1)), case.pick(*SIGNS)
     signs, goals = (
         np.array([SIGNS[sense], SIGNS[other]]),
         [(first.ours, sense), (second.ours, other)],
     )
-    rivals = np.c_[values, worst(second, signs[1], case.grid)][holds]
+    rivals = np.c_[values, worst(second, signs[1], case.grid)]
+    rivals = rivals[holds := case.is_rival(case.grid)]
     n_points = 3 if case.is_continuous or case.chance(0.3) else None
     front = attempt(case, holds.any(), treeopt.pareto, goals, n_points=n_points)
     if front is None or (case.limit and not len(front)):
@@ -326,7 +329,7 @@ def counterfactuals(case):
         if not np.isnan(distance):
             inputs = checked(case, answers[place : place + 1], levels, constraints)
             assert distance == close(distances(inputs)[0])
-        rivals = -distances(grid)[case.holds(grid, constraints=constraints)]
+        rivals = -distances(grid)[case.is_rival(grid, constraints)]
         check_bound(case, status, -distance, -bound, rivals)
 
 
@@ -337,7 +340,8 @@ def draw_pairs(case, columns):
     case.draw_constraints(counts=(0, 0, 1, 2))
     model = case.models[0]
     output = case.options["output"] = case.output(model)
-    values = np.where(case.holds(case.grid), model.predict(case.grid.rows, output), np.nan)
+    values = case.grid.predicted(model.predict, output)[:, 0]
+    values = np.where(case.is_rival(case.grid), values, np.nan)
     values = values.reshape([len(own) for own in case.levels.values()])
     axes = [list(LEVELS).index(own) for own in columns]
     values = np.moveaxis(values, axes, range(-len(axes), 0))

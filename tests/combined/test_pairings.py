@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from combined.worlds import Model, World
+from scipy.optimize import milp
 from sklearn.tree import DecisionTreeRegressor
 from support.models import every_row
 
@@ -177,3 +178,59 @@ def test_sparse_counts_show_no_products():
     counts = (random.random((5000, 100)) < 0.003) * random.integers(2, 9, (5000, 100))
     model = DecisionTreeRegressor(max_depth=3).fit(counts, counts[:, 0])
     assert "Derived" not in repr(treeopt.optimize(model, data=counts))
+
+
+@pytest.mark.parametrize(
+    ("step", "threshold"), [(1, 2 - 6e-8), (1, 2.0), (0.5, 2 - 1e-15), (0.1, 0.3 - 1e-8)]
+)
+@pytest.mark.parametrize("reward", [0.0, 0.01])
+def test_a_program_keeps_a_sum_of_steps_on_its_own_side_of_a_threshold(step, threshold, reward):
+    # Each side of the threshold pays as long as a + c can pass for being there.
+    side = 1 if threshold < round(threshold, 1) else -1
+    model = stumps("acd", (2, threshold, 10 * side, 0))
+    levels = step * np.arange(5)
+    grid = every_row({"a": levels, "c": levels}).eval("d = a + c")
+    formulation = treeopt.formulate(
+        prediction(model) + side * (A + C) + reward * D,
+        bounds=dict.fromkeys("ac", (0, 4 * step)),
+        step={"a": step, "c": step, "d": 0},
+        derived={"d": A + C},
+    )
+    result = formulation.decode(milp(**formulation.milp_arguments()).x)
+    assert result.value == pytest.approx((model.predict(grid) + (side + reward) * grid.d).max())
+
+
+@pytest.mark.parametrize("width", [1e-3, 4e-8])
+@pytest.mark.parametrize(
+    ("formula", "best"),
+    [(A * B, 2.75 / 5.3), (B / A * 25, 2.75 * 4.7 / 25), (A + 4 * B - 4, 0.3625)],
+)
+def test_a_deviation_finds_a_narrow_cell_of_a_derived_feature(formula, best, width):
+    model = stumps("abd", (2, 2.75, 0, -1), (2, 2.75 + width, 0, 1))
+    result = treeopt.optimize(
+        prediction(model) - abs(B - best - 0.02),
+        bounds={"b": (0.1, 1)},
+        fixed={"a": 5},
+        tolerance={"a": 0.3},
+        derived={"d": formula},
+    )
+    assert result.status == "optimal"
+    assert result.x["b"] == pytest.approx(best, abs=1e-4)
+    assert result.value == pytest.approx(-0.02, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("never", "fixed"),
+    [(~(abs(A + 2) - A == 2), {}), (~(B <= C), {"b": 0.5, "c": 0.5}), (~(A - A <= 0), {})],
+)
+def test_a_strict_comparison_of_two_equal_constants_is_no_way_out_of_a_choice(never, fixed):
+    model = stumps("abc", (0, 2.5, 1, 0))
+    rule = never | (prediction(model) + A / 100 >= 0.5)
+    result = treeopt.optimize(A, bounds={"a": (1, 5)}, fixed=fixed, constraints=rule)
+    assert result.value == pytest.approx(2.5, abs=1e-3)
+
+
+def test_a_softmax_is_refused_even_where_intervals_alone_would_settle_the_solve():
+    model, never = Model(SUM, "lightgbm", "multiclass").fitted, A * C >= 99
+    with pytest.raises(treeopt.InputError, match="A softmax probability is not linear"):
+        treeopt.optimize(model, output=0, data=SUM.data, constraints=never, solver="scip")
