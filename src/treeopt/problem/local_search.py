@@ -69,10 +69,10 @@ class LocalSearch:
     def improve(self, point: Points, allowed: np.ndarray, rows: Rows | None = None) -> Points:
         """A point that is nearer to feasible, or else no worse. It moves only to `allowed` cells.
 
-        So a feature with no allowed cell is held. `rows` may give other constants and weights.
+        So a feature with no allowed cell is held. `rows` may be sums of the problem's rows.
         """
         point = Points(point.cell.astype(np.int32), point.x.astype(float))
-        _improve(self._linear(allowed, rows), point, self._scratch())
+        _improve(self._linear(allowed, rows), point, self._scratch(rows))
         return point
 
     def pull_back(self, cell: np.ndarray, cost: np.ndarray, plain: np.ndarray) -> None:
@@ -97,10 +97,10 @@ class LocalSearch:
         terms = constant + weights @ forest.base, weights, slope, offset
         return _Linear(cells, allowed, splits, forest, self._has_terms, *terms, self._rounding)
 
-    def _scratch(self) -> _Scratch:
+    def _scratch(self, rows: Rows | None = None) -> _Scratch:
         forest, n_trees = self._problem.forest, len(self._problem.forest.score)
         return _Scratch(
-            np.empty(len(self._rounding), _ROW),
+            np.empty(len((rows or self._problem.rows).constant), _ROW),
             np.empty(n_trees, _TREE),
             np.empty(len(self._has_terms), np.uint32),
             np.empty(min(len(forest.right), _LISTED_PER_TREE * n_trees) + 1, _LISTED),

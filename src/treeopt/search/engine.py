@@ -13,6 +13,7 @@ from treeopt.problem.solver import Outcome, Starts, allowed_only
 from treeopt.problem.structure import Points
 from treeopt.search.frontier import Budget, Expansion
 from treeopt.search.grid import Grid
+from treeopt.search.iterated import IteratedLocalSearch
 from treeopt.search.prepared import Prepared
 from treeopt.search.state import SearchState
 from treeopt.search.strategy import Job, Strategy
@@ -51,7 +52,7 @@ class Engine:
         self._nodes = self._promised_nodes = 0  # done, and in the budgets of running expansions
 
     def solve(self) -> Outcome:
-        run = self._run
+        run, iterated = self._run, IteratedLocalSearch(self._shared)
         helpers: list[Future[None]] = []
         n_helpers = int(min(run.threads, self._shared.most_threads())) - 1
         with ThreadPoolExecutor(max(n_helpers, 1)) as pool:
@@ -60,6 +61,7 @@ class Engine:
                     work = self._strategy.work
                     if work > _STARTS_AFTER or 4 * run.clock.elapsed > run.clock.time_limit:
                         self._try_starts()
+                    iterated.keep_up(work / (1 + len(helpers)))
                     if work > _THREADS_AFTER and not helpers:
                         helpers = [pool.submit(self._help) for _ in range(n_helpers)]
                     if self._grid is not None and work > self._grid.work:

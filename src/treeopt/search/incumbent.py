@@ -27,7 +27,7 @@ class Incumbent:
         self._step = _least_step(root, self.problem.rows, self._goal)
         n_rows, scaled = len(self.problem.rows.constant), setup.scaled
         sizes = scaled.rows["magnitude"][:n_rows] if scaled else np.full(1, -self._goal["floor"])
-        self._local_search = LocalSearch(self.problem, SUM_ROUNDING * sizes)
+        self.local_search = LocalSearch(self.problem, SUM_ROUNDING * sizes)
 
     def goal(self) -> np.ndarray:
         """A copy of the goal, in an array of one."""
@@ -51,9 +51,9 @@ class Incumbent:
             cells = self.problem.cells
             x = np.where(cells.integer, np.rint(x), x).clip(cells.low[cell], cells.high[cell])
             point = Points(cell, x)
-            self._keep_if_best(point, self._evaluate(point)[0])
-        point = self._local_search.improve(point, self.problem.allowed, self.linear_rows(cell))
-        self._keep_if_best(point, self._evaluate(point)[0])
+            self._keep_if_best(point, self.evaluate(point)[0])
+        point = self.local_search.improve(point, self.problem.allowed, self.linear_rows(cell))
+        self._keep_if_best(point, self.evaluate(point)[0])
 
     def _keep_if_best(self, point: Points, value: float) -> None:
         with self._lock:
@@ -62,7 +62,7 @@ class Incumbent:
                 set_value(self._goal, value)
                 self.point, self.value, self.target = point, value, float(self._goal["target"])
 
-    def _evaluate(self, point: Points) -> tuple[float, np.ndarray, np.ndarray]:
+    def evaluate(self, point: Points) -> tuple[float, np.ndarray, np.ndarray]:
         """The objective, or -inf if the point is infeasible; the scores; and all the rows."""
         scores, scaled = scores_at(self.problem, point.cell[None])[0], self._setup.scaled
         if scaled is None:
@@ -75,7 +75,7 @@ class Incumbent:
         rows, scaled = self.problem.rows, self._setup.scaled
         if scaled is None or not len(scaled.logits):
             return rows
-        _, scores, values = self._evaluate(Points(cell, np.zeros(len(cell))))
+        _, scores, values = self.evaluate(Points(cell, np.zeros(len(cell))))
         constant, weights = rows.constant.copy(), rows.weights.copy()
         for row, sign, first, end in scaled.logits.tolist():
             exponents = scaled.rows["shift"][first:end] - sign * values[first:end]

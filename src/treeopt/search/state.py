@@ -55,17 +55,22 @@ class SearchState:
         self._pool_bytes = min(_POOL_BYTES, 0.1 * memory_limit / run.threads)
         self._stops_at_input, self._threads = run.first_feasible, threading.local()
         n_trees, n_cells = len(self.standard.forest.score), len(self.problem.allowed)
-        self._local_search_work = 50 + 2 * n_trees + 0.1 * n_cells
-        self._local_search_credit = -self._local_search_work
+        per_cell = 0.1 * max(n_rows * n_scores / 8, 1)
+        self.local_search_work = self._pause = 50 + 2 * n_trees + per_cell * n_cells
+        self._local_search_credit = -self._pause
 
-    def find_first_input(self) -> None:
-        """Search locally from the middle of the root, and drop what cannot beat the result."""
+    def middle(self) -> Points:
+        """The input with the middle slot of each of the root's axes."""
         root, n_features = self.root, len(self.problem.cells.integer)
         cell, starts = root.point.copy(), root.axes["slot"]
         cell[root.axes["origin"][:-1]] = root.slots["first"][(starts[:-1] + starts[1:]) // 2]
-        self.incumbent.offer(Points(cell[:n_features], np.zeros(n_features)))
+        return Points(cell[:n_features], np.zeros(n_features))
+
+    def find_first_input(self) -> None:
+        """Search locally from the middle, and drop what cannot beat the result."""
+        self.incumbent.offer(self.middle())
         if self.scaled is None:
-            self.incumbent.drop_hopeless(root)
+            self.incumbent.drop_hopeless(self.root)
 
     def complete_root(self) -> None:
         """Give the root's live leaves their entries, if a search fits in memory."""
@@ -104,8 +109,8 @@ class SearchState:
         self._local_search_credit += _LOCAL_SEARCH_SHARE * work
         if self._local_search_credit < 0:
             return False
-        self._local_search_work *= _PAUSE_GROWTH
-        self._local_search_credit = -self._local_search_work
+        self._pause *= _PAUSE_GROWTH
+        self._local_search_credit = -self._pause
         return True
 
 
