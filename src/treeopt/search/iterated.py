@@ -13,6 +13,7 @@ from treeopt.search.state import SearchState
 _AFTER = 100_000.0  # Shorter searches do without, in microseconds of work.
 _SHARE, _LEAST_SHARE, _DECAY = 0.1, 0.01, 0.98  # of the work; it decays while nothing is found
 _MOST_FACTOR, _MOST_DUAL = 2.0, 1e3  # Rows are scaled alike, so duals begin at 1.
+_GIVE_UP = 0.4  # the chance that an infeasible point is perturbed, if a step did not move it
 _BACK_TO_BEST = 0.6  # the chance that a perturbation begins at the incumbent
 
 
@@ -45,7 +46,8 @@ class IteratedLocalSearch:
         is_violated = incumbent.evaluate(point)[2][1 : len(duals)] < 0
         duals[1:] *= _MOST_FACTOR ** (np.where(is_violated, 1, -1) * self._random.random())
         duals.clip(1 / _MOST_DUAL, _MOST_DUAL, out=duals)
-        if not is_violated.any():
+        is_stuck = np.array_equal(point.cell, self._point.cell)
+        if not is_violated.any() or (is_stuck and self._random.random() < _GIVE_UP):
             best = incumbent.point if self._random.random() < _BACK_TO_BEST else None
             point = self._perturbed(best or point)
         self._point = point
