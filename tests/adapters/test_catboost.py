@@ -168,6 +168,21 @@ def test_statistics_of_labels_that_are_new_or_misspelled():
         treeopt.optimize(model)
 
 
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ("statistics._MOST_ENTRIES", "combinations of features has"),
+        ("reader._MOST_FLAGS", "sets of labels"),
+        ("reader.MAX_NODES", "nodes"),
+    ],
+)
+def test_too_many_labels_are_refused(monkeypatch, limit, reason):
+    X, y = with_two_categories()
+    monkeypatch.setattr(f"treeopt.adapters.catboost.{limit}", 1)
+    with pytest.raises(treeopt.UnsupportedModelError, match=f"too many labels.*{reason}"):
+        treeopt.optimize(fit_statistics(X, y), data=X)
+
+
 def test_combinations_are_unfolded_only_as_far_as_they_are_free(monkeypatch):
     random = np.random.default_rng(0)
     X = pd.DataFrame(random.integers(12, size=(1500, 4)), columns=list("abcd"))

@@ -46,10 +46,14 @@ class Diagrams:
             self._split(axes[-1], b"\1" * goes_left.shape[-1], root, root)
         self._ends.append(len(self._nodes))
 
+    def sizes(self) -> np.ndarray:
+        """The number of nodes in each diagram."""
+        return np.diff(self._ends)
+
     def grafted(self, trees: Trees, nodes: np.ndarray, diagram: np.ndarray) -> Trees:
         """The trees with each of the `nodes` replaced by the diagram of that number."""
         ends, sizes = np.array(self._ends), np.ones(len(trees.left), np.intp)
-        sizes[nodes] = np.diff(ends)[diagram]
+        sizes[nodes] = self.sizes()[diagram]
         start = np.append(np.cumsum(sizes) - sizes, -1).astype(np.int32)  # a leaf's -1 stays
         moved = trees._replace(left=start[trees.left], right=start[trees.right])
         fields = {name: np.repeat(getattr(moved, name), sizes, axis=0) for name in NODE_FIELDS}
@@ -63,7 +67,7 @@ class Diagrams:
         own["subset"][own["subset"] >= 0] += len(trees.subsets)
         for name in _NODE.names or ():
             fields[name][last - place] = own[name]
-        subsets = np.append(trees.subsets, np.frombuffer(b"".join(self._subsets), bool))
+        subsets = np.frombuffer(bytearray().join([trees.subsets.tobytes(), *self._subsets]), bool)
         return trees._replace(root=start[trees.root], subsets=subsets, **fields)
 
     def _reduce(

@@ -36,6 +36,7 @@ from treeopt.model.form import Form
 from treeopt.model.labels import listing, other_spellings
 from treeopt.model.outputs import Output
 from treeopt.model.trees import Trees, assemble, with_subsets
+from treeopt.problem.reach import MAX_NODES
 
 _Split = dict[str, Any]
 _MOST_FLAGS = 500_000_000
@@ -271,15 +272,17 @@ def _with_statistics(
 ) -> Trees:
     """Restate the splits on target statistics as splits on the features behind them."""
     diagrams, numbers = Diagrams(), dict[int, int]()
-    diagram = np.full(len(splits), -1)
-    for position, split in enumerate(splits):
-        if split["split_type"] == "OnlineCtr":
-            if split["split_index"] not in numbers:
-                diagrams.add(*statistics.sides(split))
-            diagram[position] = numbers.setdefault(split["split_index"], len(numbers))
+    chosen = {at: split for at, split in enumerate(splits) if split["split_type"] == "OnlineCtr"}
+    for number, axes, goes_left in statistics.sides(list(chosen.values())):
+        numbers[number] = len(numbers)
+        diagrams.add(axes, goes_left)
         if diagrams.n_flags > _MOST_FLAGS:
             raise too_many_labels(f"Its sets of labels take over {_MOST_FLAGS:,} bytes")
+    diagram = np.full(len(splits), -1)
+    diagram[list(chosen)] = [numbers[split["split_index"]] for split in chosen.values()]
     nodes, diagram = np.flatnonzero(trees.left >= 0), diagram[split_at]
+    if (count := diagrams.sizes()[diagram[diagram >= 0]].sum()) > MAX_NODES:
+        raise too_many_labels(f"Its splits on them take {count:,} nodes")
     return diagrams.grafted(trees, nodes[diagram >= 0], diagram[diagram >= 0])
 
 

@@ -7,6 +7,7 @@ and `online_ctr.h` in CatBoost's `libs/model`.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,17 +46,24 @@ class Statistics:
         first += sum(len(entry.get("values", ())) for entry in self._categorical.values())
         splits = [(entry, border) for entry in self._entries for border in entry["borders"]]
         self._splits = dict(enumerate(splits, first))
-        self._rows: dict[str, tuple[list[Axis], np.ndarray]] = {}
 
-    def sides(self, split: dict[str, Any]) -> tuple[list[Axis], np.ndarray]:
-        """A split's axes, thresholds and then fewest labels first, and where it goes left."""
-        entry, border = self._splits[split["split_index"]]
-        if border != split["border"]:
-            raise unknown_format("CatBoost", "a numbering of splits")
-        if (key := entry["identifier"]) not in self._rows:
-            self._rows[key] = self._look_up(entry["elements"], self._counts[key].keys)
-        axes, rows = self._rows[key]
-        return axes, ~(_statistic(entry, self._counts[key]) > np.float32(border))[rows]
+    def sides(self, splits: list[dict[str, Any]]) -> Iterator[tuple[int, list[Axis], np.ndarray]]:
+        """Each distinct split's number, its axes, and where it goes left.
+
+        The axes are thresholds and then fewest labels first. A combination's table can be large, so
+        its splits come together, and only one table is held at a time.
+        """
+        by_table: dict[str, dict[int, Any]] = {}
+        for split in splits:
+            entry, border = self._splits[split["split_index"]]
+            if border != split["border"]:
+                raise unknown_format("CatBoost", "a numbering of splits")
+            by_table.setdefault(entry["identifier"], {})[split["split_index"]] = entry, border
+        for key, own in by_table.items():
+            counts, (entry, _) = self._counts[key], next(iter(own.values()))
+            axes, rows = self._look_up(entry["elements"], counts.keys)
+            for number, (entry, border) in own.items():
+                yield number, axes, (~(_statistic(entry, counts) > np.float32(border)))[rows]
 
     def known_hashes(self, feature: int) -> np.ndarray:
         """The hashes of a feature's labels in training, if it has a statistic of its own."""
