@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from combined.worlds import Model, World
+from combined.worlds import Model, TracedWorld, World
 from scipy.optimize import milp
+from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
 from support.models import every_row
 
@@ -234,3 +235,39 @@ def test_a_softmax_is_refused_even_where_intervals_alone_would_settle_the_solve(
     model, never = Model(SUM, "lightgbm", "multiclass").fitted, A * C >= 99
     with pytest.raises(treeopt.InputError, match="A softmax probability is not linear"):
         treeopt.optimize(model, output=0, data=SUM.data, constraints=never, solver="scip")
+
+
+def test_an_alternative_may_differ_in_a_part_that_no_tree_reads():
+    found = treeopt.alternatives(
+        stumps("acd", (2, 3.5, 0, 1)),
+        bounds={"a": (1, 5)},
+        integer=["a"],
+        fixed={"c": 0},
+        derived={"d": A + C},
+        constraints=A.isin([2, 5]),
+        min_distance={"a": 2},
+    )
+    assert [result.x["a"] for result in found] == [5, 2]
+
+
+def test_near_takes_an_array_without_the_columns_that_a_pipeline_computes():
+    world = TracedWorld("numbers", "sum", False)
+    model, table = Model(world, "lightgbm", "number").fitted, world.as_fitted(world.data)
+    near = treeopt.near(table[table[:, 0] == 3], 0)
+    assert treeopt.optimize(model, data=table, constraints=near).x[0] == 3
+
+
+@pytest.mark.parametrize("tolerance", [{"c": 0.6}, {"a": 0.3}])
+@pytest.mark.parametrize(("sense", "sign"), [("max", 1), ("min", -1)])
+def test_the_worst_softmax_may_change_within_a_cell_of_a_part(tolerance, sense, sign):
+    # No tree reads b. Which deviation of c is the worst changes with d, and so along b.
+    leaves = sign * np.array([[0, 0, 0]] * 3 + [[0, 3, 1], [0, 0.5, 0], [1, 1.5, 0], [0, 4, 2]])
+    tree = {"left": [1, 3, 5, -1, -1, -1, -1], "right": [2, 4, 6, -1, -1, -1, -1], "value": leaves}
+    name = "a" if "a" in tolerance else "c"
+    tree["feature"] = [3, *["abc".index(name)] * 2, 0, 0, 0, 0]
+    tree["threshold"] = [2.5, 2, 2, 0, 0, 0, 0]
+    model = treeopt.Ensemble.from_arrays([tree], list("abcd"), link="softmax", classes=[0, 1, 2])
+    options = {"bounds": {"b": (0.5, 2)}, "fixed": {"a": 2, "c": 2}, "derived": {"d": A * B}}
+    result = treeopt.optimize(model, sense, output=1, tolerance=tolerance, **options)
+    chances = softmax(leaves, axis=1)[:, 1]
+    assert result.value == pytest.approx(sign * (sign * chances[5:]).min())

@@ -119,7 +119,7 @@ def _table_values(
 ) -> tuple[list[int], np.ndarray]:
     """A table need not hold the problem's helper variables."""
     if rows.is_positional:
-        wanted = list(range(min(max(rows.width, space.n_read), len(space.names))))
+        wanted = list(range(space.count_in(rows)))
     elif subset is None:
         held = set(rows.names or ())
         wanted = [i for i, name in enumerate(space.names) if i < space.n_read or name in held]

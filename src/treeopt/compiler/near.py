@@ -20,6 +20,7 @@ from treeopt.model.columns import read_table
 from treeopt.model.ensemble import Ensemble
 from treeopt.model.feature import Feature
 from treeopt.model.outputs import Output
+from treeopt.model.table import Table
 
 _LEAST_ROWS = 10
 _FIT_SHARE = 0.75  # the other rows set the threshold, since fitted rows look too typical
@@ -34,7 +35,10 @@ _BOOSTING = {"max_iter": 60, "learning_rate": 0.3, "max_leaf_nodes": 16, "max_bi
 
 def fit_typicality(space: Space, data: Any, strictness: float) -> Fitted:
     """An ensemble that is below 0 outside the data's range, and on its least typical share."""
-    table = read_table(data, space.features, name="near(data)", partial=True)
+    given, positions = Table(data, "near(data)"), np.full(len(space.names), -1)
+    count = space.count_in(given) if given.is_positional else len(space.names)
+    positions[:count] = given.locate(space.names[:count], partial=True)
+    table = read_table(given, space.features, positions=positions)
     if not table.present.any():
         raise InputError("The table given to near() has none of the problem's features.")
     if table.n_rows < _LEAST_ROWS:

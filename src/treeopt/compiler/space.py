@@ -204,6 +204,10 @@ class Space:
         numbers[(low[features] <= numbers) & (numbers <= high[features])] = np.nan
         return numbers
 
+    def count_in(self, table: Table) -> int:
+        """How many of the first features a table without names holds: the models' own at least."""
+        return min(max(table.width, self.n_read), len(self.names))
+
     def read_values(self, table: Table, features: np.ndarray, positions: np.ndarray) -> Columns:
         """Columns of values for `features`, ready for `encode_numbers`. None may be unknown."""
         own = [self.features[index] for index in features.tolist()]

@@ -11,7 +11,7 @@ from treeopt.compiler.values import Values, by_index
 from treeopt.core.arguments import as_limit, as_mapping, as_names
 from treeopt.errors import InputError
 from treeopt.explore.table import differs
-from treeopt.problem.cells import cell_mask, finite_extent, locate
+from treeopt.problem.cells import cell_features, cell_mask, finite_extent, locate
 from treeopt.problem.edit import with_allowed, with_rows
 from treeopt.problem.structure import Cells, Points
 from treeopt.solve.answers import Answer
@@ -89,7 +89,7 @@ class OtherRanges:
 
     def __init__(self, statement: Statement, task: Task, rule: Rule) -> None:
         self._resolver = task.layout.resolver  # so that all the answers have the same formulas
-        self._statement, self._rule = statement, rule
+        self._statement, self._rule, self._parts = statement, rule, task.layout.derived_parts
         self._regions: list[_Region] = []
         self._thresholds: list[Values] = []
 
@@ -102,7 +102,10 @@ class OtherRanges:
         margin = np.where(has_margin, self._rule.distance, np.nan)
         below = np.minimum(low - margin, np.nextafter(low, -np.inf))
         above = np.maximum(high + margin, np.nextafter(high, np.inf))
-        self._regions.append(_Region(answer.box, below, above))
+        # Beyond its range, a part moves its derived feature even if no tree reads the part itself.
+        box, feature = answer.box, cell_features(answer.box.cells)
+        is_part = np.isin(feature, self._parts) & has_margin[feature] & ~np.isnan(box.cells.low)
+        self._regions.append(_Region(box._replace(inside=box.inside & ~is_part), below, above))
         for ends in (below, np.nextafter(above, -np.inf)):
             self._thresholds.append(Values(np.flatnonzero(has_margin), ends[has_margin]))
         return True

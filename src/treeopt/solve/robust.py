@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeopt.compiler.curves import SOFTPLUS
 from treeopt.compiler.layout import Layout
 from treeopt.core.clock import Clock
 from treeopt.core.progress import Progress
@@ -29,6 +30,7 @@ from treeopt.errors import SolverError
 from treeopt.problem.edit import concatenated, splits_from_runs
 from treeopt.problem.forest import evaluate
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled, with_minimum
+from treeopt.problem.operations import CURVE, Operation
 from treeopt.problem.polish import row_values
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
 from treeopt.problem.solver import Outcome, Starts
@@ -258,7 +260,8 @@ class _RobustSearch:
         if old.cell is None:
             return self._push(bound, node._replace(anchor=new))
         is_candidate = (old.cell != new.cell) & self._layout.is_read
-        is_candidate[[*self._layout.tolerances.copies, *self._layout.derived]] = False
+        tolerances = self._layout.tolerances
+        is_candidate[[*tolerances.copies, *tolerances.derived]] = False
         features = np.flatnonzero(is_candidate)
         if not len(features) and len(node.more) >= _MOST_POLICIES:
             raise SolverError(
@@ -368,11 +371,30 @@ def _rows_by_case(rows: Rows, cases: list[int]) -> Rows:
     plain = [row for row in np.flatnonzero(~rows.is_operand).tolist() if row not in cases]
     whole = objectives[0] if len(objectives) == 1 else reading(extracted(rows, [0]), 0)
     if len(objectives) > 1:
+        objectives = [_as_operand(own) for own in objectives]
         whole = scaled(extracted(whole._replace(softmax=(), operations=()), [0]), [0], 0.0)
         firsts = np.cumsum([1, *(len(own.constant) for own in objectives[:-1])]).tolist()
         whole = with_minimum(functools.reduce(appended, objectives, whole), 0, firsts)
     rest = reading(extracted(rows, [row for row in plain if row]), 0)
     return functools.reduce(appended, [*constraints, rest], whole)
+
+
+def _as_operand(rows: Rows) -> Rows:
+    """A row with any softmax written as curves, since an operand cannot hold one.
+
+    With the scores s, the chosen first, minus its logarithm is `softplus(s1 - s0 + softplus(...))`.
+    """
+    if not rows.softmax:
+        return rows
+    (term,), units = rows.softmax, np.eye(rows.weights.shape[1])
+    leads = np.diff(units[np.roll(term.classes, -term.chosen)], axis=0)
+    zeros = np.zeros((len(leads), rows.slope.shape[1]))
+    curves = (
+        Operation(CURVE, (row + 1,), ((row, 1.0 if row else -term.sign),), SOFTPLUS)
+        for row in reversed(range(len(leads)))
+    )
+    rows = appended(rows._replace(softmax=()), Rows(np.zeros(len(leads)), leads, zeros, zeros))
+    return rows._replace(operations=tuple(curves))
 
 
 def _seeming_case(node: _Node, row: int, cell: np.ndarray) -> np.ndarray:
