@@ -16,7 +16,10 @@ from combined.worlds import (
     RELATIONS,
     TARGETS,
     Model,
+    SingleWorld,
+    TracedWorld,
     World,
+    typical,
 )
 
 import treeopt
@@ -24,7 +27,8 @@ import treeopt
 # A model that casts to float32 splits half a float32 step from its threshold. That step differs
 # between a feature and one derived from it, and other models have none, which leaves slivers.
 _SLIVERS = np.r_[1e-9, np.outer((-1.2, 1.2), 2.0 ** -np.arange(22, 27)).ravel()]
-_MARGIN = 4e-9  # of its largest value, by which `step=0` keeps a derived feature off thresholds
+# The share of its largest value by which `step=0` keeps a derived feature off thresholds.
+_MARGIN, _SINGLE_MARGIN = 4e-9, 1e-6
 
 
 class Term(NamedTuple):
@@ -50,6 +54,10 @@ class Inputs:
     def column(self, name):
         return self.rows[name].to_numpy()[:, None]
 
+    @functools.cached_property
+    def nominal(self):
+        return Inputs(self._world, self.rows, {}) if self._seen is not self.rows else self
+
     def predicted(self, method, *arguments, scenario=None):
         key = (method, arguments, scenario)
         if key not in self._known:
@@ -60,13 +68,14 @@ class Inputs:
     def is_clear(self):
         """Whether a b next to each row's own gives all predictions so far, and keeps each d that
         they read its margin off the thresholds. If not, the row lies in a sliver."""
-        shifts = 1 + np.r_[0, np.outer((-1, 1), 2.0 ** -np.arange(19, 28)).ravel()]
+        share = _SINGLE_MARGIN if isinstance(self._world, SingleWorld) else _MARGIN
+        shifts = 1 + share * np.r_[0, np.outer((-1, 1), 2.0 ** np.arange(-1, 6)).ravel()]
         rows = self.rows.iloc[np.arange(len(self.rows)).repeat(len(shifts))]
         rows = rows.assign(b=np.outer(self.rows["b"], shifts).ravel().clip(0.5, 2))
         flags = np.ones((len(self.rows), len(shifts)), bool)
         for (method, arguments, scenario), values in self._known.items():
             seen = self._world.derive(scenario(rows) if scenario else rows)
-            for margin in np.array((-1, 1)) * _MARGIN * seen["d"].max():
+            for margin in np.array((-1, 1)) * share * seen["d"].max():
                 moved = method(seen.assign(d=seen["d"] + margin), *arguments)
                 flags &= np.isclose(moved.reshape(flags.shape), values, rtol=1e-12, atol=0)
         return flags.any(axis=1)
@@ -93,10 +102,13 @@ class Case:
     def __init__(self, seed):
         self.random, self.traits = np.random.default_rng(seed), set()
         relation = self.pick(None, None, None, *RELATIONS)
-        self.world = World(self.pick("ascii", "accents", "numbers"), relation, self.chance(0.2))
+        kind = self.pick(World, World, World, SingleWorld, TracedWorld if relation else World)
+        self.world = kind(self.pick("ascii", "accents", "numbers"), relation, self.chance(0.2))
+        forms = ARRAYS if self.world.is_array else FRAMES
+        # The last of each is made of Python's floats.
         self.names, self.form = (
             self.world.names,
-            self.pick(*ARRAYS if self.world.is_array else FRAMES),
+            self.pick(*forms[: -(kind is SingleWorld) or None]),
         )
         self.models, self.in_use = [self.model(), self.model()], set()
         self.options, self.levels, self.tolerance = {}, dict(LEVELS), {}
@@ -125,10 +137,12 @@ class Case:
         self.options["data"] = treeopt.Data(data) if self.chance(0.1) else data
         if world.relation:
             self.traits |= {"derived", f"derived {world.relation}"}
-            # Without a model, the order of the columns would decide which one is found derived.
-            if self.chance(0.5) or self.form == "reordered":
-                function, *parts = RELATIONS[world.relation]
-                self.add("derived", "d", function(*(self.feature(k).ours for k in parts)))
+        if isinstance(world, TracedWorld):
+            self.traits.add("traced")
+        # Without a model, the order of the columns would decide which one is found derived.
+        elif world.relation and (self.chance(0.5) or self.form == "reordered"):
+            function, *parts = RELATIONS[world.relation]
+            self.add("derived", "d", function(*(self.feature(k).ours for k in parts)))
         if world.is_array:
             self.options["integer"] = [self.names["a"], self.names["c"]]
             self.add("bounds", "kind", {0, 1, 2})
@@ -226,7 +240,7 @@ class Case:
 
     def feature(self, column=None):
         if column is None:
-            columns = ["a", "c", *"b" * 2, *"d" * bool(self.world.relation)]
+            columns = ["a", "c", *"b" * 2, *"d" * ("d" in self.names)]
             column = self.pick(*(columns[:2] if "missing" in self.traits else columns))
         return Term(treeopt.feature(self.names[column]), lambda at: at.column(column).astype(float))
 
@@ -236,10 +250,18 @@ class Case:
         ours = self.feature(column).ours.isin([self.world.own(column, own) for own in values])
         return Term(ours, lambda at: 1.0 * np.isin(at.column(column), values))
 
-    def read(self, model):
+    def draw_raw(self):
+        """Whether to take a model's score before the link."""
+        is_raw = self.chance(0.15)
+        self.traits |= {"raw"} if is_raw else set()
+        return is_raw
+
+    def read(self, model, raw=False):
         """The model as the user passes it: as fitted, or read once."""
         self.in_use.add(model)
-        if model.target == "multiclass" and model.library not in ("forest", "optimal"):
+        if raw and (model.library, model.target) != ("boosting", "binary"):
+            self.traits.add("score")
+        elif model.target == "multiclass" and model.library not in ("forest", "optimal"):
             self.traits.add("softmax")
         elif (model.library, model.target) == ("boosting", "binary"):
             self.traits.add("blend")
@@ -262,13 +284,17 @@ class Case:
             self.traits.add("shifted")
             fixed = {self.names["a"]: self.feature("a").ours + 1}
             scenario = lambda rows: rows.assign(a=rows["a"] + 1)  # noqa: E731
-        ours = treeopt.prediction(self.read(model), output, fixed=fixed)
-        return Term(ours, lambda at: at.predicted(model.predict, output, scenario=scenario))
+        raw = self.draw_raw()
+        ours = treeopt.prediction(self.read(model, raw), output, fixed=fixed, raw=raw)
+        method = model.score if raw else model.predict
+        return Term(ours, lambda at: at.predicted(method, output, scenario=scenario))
 
     def changes(self, rows, row):
         """How far each column of the rows is from a row, as a share of its range; by column."""
         sizes = {}
         for column, own in row.items():
+            if column not in self.names:
+                continue
             if column == "kind" and not self.world.is_array:
                 sizes[column] = 1.0 * (rows[column].to_numpy() != own)
                 continue
@@ -342,6 +368,14 @@ class Case:
             lambda at, _: at.predicted(model.classify) == label,
         )
 
+    def near(self):
+        """It counts at the chosen input, but for a window it must hold as predictions do."""
+        self.traits.add("near")
+        own, is_window = typical(self.world), "window" in self.traits
+        return Term(
+            own.near, lambda at, _: (at if is_window else at.nominal).predicted(own.score) >= 0
+        )
+
     def constraint(self, depth):
         if depth:
             one, two = self.constraint(depth - 1), self.constraint(0)
@@ -354,6 +388,9 @@ class Case:
                 join(one.ours, two.ours),
                 lambda at, leniency: join(one.values(at, leniency), two.values(at, leniency)),
             )
+        # What `near` learns depends on the columns' order, which a model may or may not set.
+        if self.chance(0.06) and self.form != "reordered":
+            return self.near()
         model = self.pick(*self.models)
         if model.n_classes and self.chance(0.3):
             return self.predicts(model, self.output(model))

@@ -262,7 +262,7 @@ def window(case):
     assert is_safe[is_inside].all()
     # A window is safe between the points of the axes too. They miss some values of d, and the
     # slivers between the thresholds of two models, which differ by rounding.
-    if case.world.relation or len(case.in_use) > 1 or "blend" in case.traits:
+    if case.world.relation or len(case.in_use) > 1 or case.traits & {"blend", "near"}:
         return
     # Each box with its ends on the grid, as flags along each axis and its least share of a range.
     flags, width = [], np.ones(())
@@ -340,18 +340,20 @@ def draw_pairs(case, columns):
     case.draw_constraints(counts=(0, 0, 1, 2))
     model = case.models[0]
     output = case.options["output"] = case.output(model)
-    values = case.grid.predicted(model.predict, output)[:, 0]
+    raw = case.options["raw"] = case.draw_raw()
+    values = case.grid.predicted(model.score if raw else model.predict, output)[:, 0]
     values = np.where(case.is_rival(case.grid), values, np.nan)
     values = values.reshape([len(own) for own in case.levels.values()])
     axes = [list(LEVELS).index(own) for own in columns]
     values = np.moveaxis(values, axes, range(-len(axes), 0))
-    return case.read(model), values.reshape(-1, np.prod(values.shape[-len(axes) :]))
+    return case.read(model, raw), values.reshape(-1, np.prod(values.shape[-len(axes) :]))
 
 
 def checked_pair(case, found, columns):
     rows = checked(case, case.world.plain(found.x)).rows
     assert (rows[[own for own in LEVELS if own not in columns]].nunique(dropna=False) == 1).all()
-    own = case.models[0].predict(rows, case.options["output"])
+    model = case.models[0]
+    own = (model.score if case.options["raw"] else model.predict)(rows, case.options["output"])
     assert own == close(np.array(found.predictions))
     return rows, own
 
@@ -430,7 +432,7 @@ def embed(case):
     b = case.pick(0.5, 2.0)
     levels, inputs = LEVELS | {"b": [b]}, {"a": a, "b": b, "c": c}
     inputs["kind"] = {world.label(own): host.variable(0, 1, "B") for own in LABELS}
-    if world.relation:
+    if "d" in case.names:
         inputs["d"] = {"sum": a + c, "product": a * b, "ratio": a * (1 / b)}[world.relation]
     case.traits |= {"mip"}
     embedded = treeopt.embed(

@@ -17,6 +17,8 @@ from treeopt.solve.prepared import PreparedTask
 # include the name of its function.
 REFUSALS = {
     "A softmax probability is not linear": lambda has: has("softmax") and has("mip"),
+    "it has no one score. Leave out raw=True": lambda has: has("raw") and has("blend"),
+    "This pipeline computes columns from its inputs": lambda has: has("embed") and has("traced"),
     "cannot fix .* since .* has a `tolerance`": lambda has: (
         has("shifted") and has("tolerance", "window")
     ),
@@ -79,7 +81,7 @@ def test_a_drawn_call_matches_enumeration_or_is_refused(seed, solved, record_pro
     case.traits.add(check.__name__)
     try:
         return check(case)
-    except treeopt.InputError as error:
+    except (treeopt.InputError, treeopt.UnsupportedModelError) as error:
         message = str(error)
     due = [own for own in REFUSALS if REFUSALS[own](lambda *some: case.traits & {*some})]
     assert any(re.search(pattern, message) for pattern in due), (message, case.traits)

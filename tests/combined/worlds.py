@@ -15,10 +15,11 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 from support.models import every_row, small_model
 
 import treeopt
+from treeopt.solve.task import read_statement
 
 LABELS = ["oak", "ash", "yew"]
 LEVELS = {"a": [1, 2, 3, 4, 5], "b": [0.5, 1.0, 1.5, 2.0], "c": [-1, 0, 1], "kind": LABELS}
@@ -69,7 +70,11 @@ class World(NamedTuple):
 
     @property
     def data(self):
-        return _data(self)
+        return self.derive(_data(World(*self)))
+
+    def stored(self, column, values):
+        """Numbers as a column holds them."""
+        return values
 
     def as_fitted(self, rows):
         """Plain rows as the models take them."""
@@ -113,6 +118,38 @@ class World(NamedTuple):
         return pd.DataFrame(columns)
 
 
+class SingleWorld(World):
+    """The user's floats are float32."""
+
+    def stored(self, column, values):
+        is_float = self.is_array or column == "b" or (column == "d" and self.relation != "sum")
+        return values.astype(np.float32).astype(float) if is_float else values
+
+    def derive(self, rows):
+        rows = super().derive(rows.assign(**{k: self.stored(k, rows[k]) for k in "ab"}))
+        return rows.assign(d=self.stored("d", rows["d"])) if self.relation else rows
+
+    def as_fitted(self, rows):
+        table = super().as_fitted(rows)
+        if self.is_array:
+            return table.astype(np.float32)
+        return table.astype(dict.fromkeys(table.select_dtypes(float), np.float32))
+
+
+class TracedWorld(World):
+    """The user's table lacks d, which the first step of each model's pipeline adds."""
+
+    @property
+    def names(self):
+        return {column: name for column, name in super().names.items() if column != "d"}
+
+    def with_d(self, table):
+        (function, *parts), names = RELATIONS[self.relation], NAMES[self.naming]
+        if self.is_array:
+            return np.column_stack([table, function(*(table[:, names[k]] for k in parts))])
+        return table.assign(**{names["d"]: function(*(table[names[k]] for k in parts))})
+
+
 @functools.cache
 def _data(world):
     levels = LEVELS | {"b": LEVELS["b"] + [np.nan] * world.has_missing}
@@ -126,19 +163,62 @@ class Model(NamedTuple):
 
     @property
     def fitted(self):
-        return _fitted(self)
+        """The model as the user has it."""
+        return _traced(self) if isinstance(self.world, TracedWorld) else self._inner
+
+    @property
+    def _inner(self):
+        return _fitted(self._replace(world=World(*self.world)))
+
+    def _table(self, rows):
+        return World(*self.world).as_fitted(rows if "d" in rows else self.world.derive(rows))
 
     @property
     def n_classes(self):
         return {"binary": 2, "multiclass": 3}.get(self.target, 0)
 
     def predict(self, rows, output=None):
-        table = self.world.as_fitted(rows)
-        own = self.fitted.predict_proba(table)[:, output] if self.n_classes else None
-        return np.asarray(self.fitted.predict(table) if own is None else own, float)
+        table = self._table(rows)
+        own = self._inner.predict_proba(table)[:, output] if self.n_classes else None
+        return np.asarray(self._inner.predict(table) if own is None else own, float)
+
+    def score(self, rows, output=None):
+        """The prediction before the link."""
+        if self.target == "count":
+            return np.log(self.predict(rows))
+        if self.target == "number" or self.library in ("forest", "optimal"):
+            return self.predict(rows, output)
+        if self.target == "binary":
+            return np.log(self.predict(rows, output) / self.predict(rows, 1 - output))
+        if self.library in _RAW:
+            return self._inner.predict(self._table(rows), **_RAW[self.library])[:, output]
+        return self._inner.decision_function(self._table(rows))[:, output]
 
     def classify(self, rows):
-        return np.ravel(self.fitted.predict(self.world.as_fitted(rows)))
+        return np.ravel(self._inner.predict(self._table(rows)))
+
+
+@functools.cache
+def _traced(model):
+    first = FunctionTransformer(model.world.with_d).fit(model.world.as_fitted(model.world.data))
+    return make_pipeline(first, model._inner)
+
+
+class Typical:
+    """`near` some rows in which a and b rise together, and the trees that it learnt from them."""
+
+    def __init__(self, world):
+        self._world, data = world, world.data
+        rows = data[~((data["a"] - 2.5 * data["b"]).abs() > 1.5)]
+        self.near = treeopt.near(world.as_fitted(rows if world.is_array else rows[["a", "b"]]), 0.2)
+        read_statement(0, "max", data=world.as_fitted(data), constraints=[self.near]).task()
+        (self._fitted,) = self.near.nearness.fits.values()
+
+    def score(self, rows):
+        return self._fitted.ensemble.predict(self._world.as_fitted(rows))
+
+
+typical = functools.lru_cache(maxsize=None, typed=True)(Typical)
 
 
 @functools.cache
@@ -183,6 +263,11 @@ def _unfitted(model):
     return unfitted
 
 
+_RAW = {
+    "xgboost": {"output_margin": True},
+    "lightgbm": {"raw_score": True},
+    "catboost": {"prediction_type": "RawFormulaVal"},
+}
 _POISSON = {
     "xgboost": {"objective": "count:poisson"},
     "lightgbm": {"objective": "poisson"},
