@@ -191,6 +191,8 @@ def test_combinations_are_unfolded_only_as_far_as_they_are_free(monkeypatch):
     model = catboost.CatBoostRegressor(cat_features=list(X), **SMALL | options).fit(X, y)
     rows = pd.DataFrame(itertools.product(range(12), repeat=4), columns=X.columns)
     predicted = model.predict(rows)
+    monkeypatch.setattr("treeopt.problem.reach._FIRST_CAPACITY", 1)  # The walk's stacks must grow.
+    monkeypatch.setattr("treeopt.adapters.catboost.statistics._ENTRIES_AT_ONCE", 50)
     assert treeopt.optimize(model, data=X).value == predicted.max()
 
     stored = len(treeopt.Ensemble.from_model(model, X).trees.left)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import lean_kernel, signed, subkernel
+from treeopt.core.jit import lean_kernel, subkernel
 from treeopt.errors import InputError
 from treeopt.problem.structure import Cells, Forest, Splits
 
@@ -17,8 +17,12 @@ DEPTH_FIRST = np.empty(0, np.int32)  # in place of `left`: the left child of nod
 MAX_NODES = 50_000_000
 
 _FIRST_CAPACITY = 1024
-_NODES_AT_ONCE = 1 << 20  # after which the walk pauses, so that Ctrl-C is heard
+_RUNS_AT_ONCE = 1 << 22  # after which the walk pauses, so that Ctrl-C is heard
 _PAUSED, _PATH_FULL, _COPY_FULL = range(3)
+_ROOT = -1  # in place of a node: the tree is yet to be entered
+
+# Where the walk goes on: its tree and node, the tops of the forks and runs, and the nodes copied.
+_Place = tuple[int, int, int, int, int]
 
 _SLICE = np.dtype([("first", np.int32), ("end", np.int32)])
 # A split on the path at which both sides are reachable. Its feature had the runs `before`, and its
@@ -64,24 +68,20 @@ class _Path(NamedTuple):
 def reach(nodes: Nodes, cells: Cells, splits: Splits, allowed: np.ndarray) -> Reached:
     allowed_below = np.zeros(len(allowed) + 1, np.int32)
     allowed.cumsum(out=allowed_below[1:])
-    trees, features = len(nodes.root), len(cells.integer)
+    trees = len(nodes.root)
     right, origin = np.empty((2, len(nodes.right)), np.int32)
     copy = Reached(np.zeros(trees + 1, np.int32), right, origin, np.empty(trees, np.int32))
-    capacity, tree = _FIRST_CAPACITY, 0
+    path, place = _new_path(cells, allowed_below, _FIRST_CAPACITY), (0, _ROOT, 0, 0, 0)
     while True:
-        # Feature i begins with run i, which holds all its cells.
-        runs, live = np.empty(features + capacity, _SLICE), np.empty(features, _SLICE)
-        runs["first"][:features], runs["end"][:features] = cells.start[:-1], cells.start[1:]
-        live["first"], live["end"] = np.arange(features), np.arange(1, features + 1)
-        path = _Path(allowed_below, runs, live, np.empty(capacity, _FORK))
-        tree, state = _copy_reachable(nodes, splits, path, copy, tree)
-        count = copy.root[tree]
+        state, place = _copy_reachable(nodes, splits, path, copy, place)
+        tree, count = place[0], place[-1]
         if tree == trees:
             return copy._replace(right=copy.right[:count].copy(), origin=copy.origin[:count])
         if state == _PAUSED:
             continue
         if state == _PATH_FULL:
-            capacity *= 8
+            path = _new_path(cells, allowed_below, 8 * len(path.forks))
+            place = tree, _ROOT, 0, 0, int(copy.root[tree])
         elif len(right) < MAX_NODES:
             right, origin = np.empty((2, min(8 * len(right), MAX_NODES)), np.int32)
             right[:count], origin[:count] = copy.right[:count], copy.origin[:count]
@@ -92,6 +92,15 @@ def reach(nodes: Nodes, cells: Cells, splits: Splits, allowed: np.ndarray) -> Re
                 "on single features. Fix some categorical features, or list fewer of their labels "
                 "in `bounds`."
             )
+
+
+def _new_path(cells: Cells, allowed_below: np.ndarray, capacity: int) -> _Path:
+    """Feature i begins with run i, which holds all its cells."""
+    features = len(cells.integer)
+    runs, live = np.empty(features + capacity, _SLICE), np.empty(features, _SLICE)
+    runs["first"][:features], runs["end"][:features] = cells.start[:-1], cells.start[1:]
+    live["first"], live["end"] = np.arange(features), np.arange(1, features + 1)
+    return _Path(allowed_below, runs, live, np.empty(capacity, _FORK))
 
 
 def gather(
@@ -110,18 +119,17 @@ def gather(
 
 @lean_kernel
 def _copy_reachable(
-    nodes: Nodes, splits: Splits, path: _Path, copy: Reached, first: int
-) -> tuple[int, int]:
-    """Copy the reachable nodes of the trees from the `first` on. Say where it stopped, and why."""
-    count = signed(copy.root[first])
+    nodes: Nodes, splits: Splits, path: _Path, copy: Reached, place: _Place
+) -> tuple[int, _Place]:
+    """Copy the reachable nodes from a place on. Say why it stopped, and where."""
+    first, node, depth, top, count = place
+    work = 0
     for tree in range(first, len(nodes.root)):
-        copy.root[tree] = count
-        if count > copy.root[first] + _NODES_AT_ONCE:
-            return tree, _PAUSED
-        node, depth, top = nodes.root[tree], 0, len(path.live)  # `top` is that of the runs' stack
+        if node == _ROOT:
+            copy.root[tree], node, top = count, nodes.root[tree], len(path.live)
         while True:
             if count == len(copy.origin):
-                return tree, _COPY_FULL
+                return _COPY_FULL, (tree, node, depth, top, count)
             split = nodes.split[node]
             if split < 0:
                 copy.origin[count], copy.right[count] = node, -1
@@ -137,7 +145,10 @@ def _copy_reachable(
             live = path.live[splits.feature[split]]
             most = live["end"] - live["first"] + splits.start[split + 1] - splits.start[split]
             if top + 2 * most > len(path.runs) or depth == len(path.forks):
-                return tree, _PATH_FULL
+                return _PATH_FULL, (tree, node, depth, top, count)
+            if work > _RUNS_AT_ONCE:
+                return _PAUSED, (tree, node, depth, top, count)
+            work += most
             left_end, right_end = _share_runs(splits, split, path, top, top + most)
             left_child = nodes.left[node] if len(nodes.left) else node + 1
             if left_end == top or right_end == top + most:
@@ -154,8 +165,9 @@ def _copy_reachable(
         if count == copy.root[tree] + 1:
             count -= 1
             copy.decided[tree] = node
+        node = _ROOT
     copy.root[len(nodes.root)] = count
-    return len(nodes.root), _PAUSED
+    return _PAUSED, (len(nodes.root), node, depth, top, count)
 
 
 @subkernel

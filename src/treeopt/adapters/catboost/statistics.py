@@ -20,6 +20,7 @@ from treeopt.errors import UnsupportedModelError
 _MULTIPLIER = 0x4906BA494954CB65
 _EMPTY_BUCKET = 2**64 - 1
 _MOST_ENTRIES = 30_000_000  # in the table of one combination
+_ENTRIES_AT_ONCE = 1 << 20  # that are looked up, so that Ctrl-C is heard
 
 
 class _Counts(NamedTuple):
@@ -83,11 +84,14 @@ class Statistics:
         hashed, multiplier = np.zeros((), np.uint64), np.uint64(_MULTIPLIER)
         for own in values:
             hashed = multiplier * (hashed[..., None] + multiplier * own.astype(np.uint64))
-        rows = keys.searchsorted(hashed)
-        rows[np.append(keys, np.uint64(0))[rows] != hashed] = len(keys)
+        rows, padded = np.empty(hashed.shape, np.int32), np.append(keys, np.uint64(0))
+        for start in range(0, size, _ENTRIES_AT_ONCE):
+            part = slice(start, start + _ENTRIES_AT_ONCE)
+            found = keys.searchsorted(own := hashed.ravel()[part])
+            rows.ravel()[part] = np.where(padded[found] == own, found, len(keys))
         has_labels = [axis.threshold is None for axis in axes]
         order = np.argsort(np.multiply(has_labels, rows.shape))
-        return [axes[i] for i in order], rows.transpose(order).astype(np.int32, order="C")
+        return [axes[i] for i in order], np.ascontiguousarray(rows.transpose(order))
 
     def _element(self, element: dict[str, Any]) -> tuple[Axis, np.ndarray]:
         """One part of a combination, and the number that is hashed for each place on its axis."""
