@@ -92,7 +92,8 @@ class _WrongSteps:
         if self._is_by_value:
             own = functions.feature(pair.space.names[feature])
             rise = Formula({copies[feature]: 1.0, feature: -1.0})
-            pair.requirements.append(Requirement(own <= own, rise))
+            # Within a solver's tolerance, a fall across a threshold would pass for no move.
+            pair.requirements.append(Requirement(own <= own, rise, is_strict=True))
         loose = [r for r in pair.requirements if r.constraint not in tying]
         self._is_tied, self._loose = bool(tying), pair.task(NO_OBJECTIVE, loose)
         assert self._loose.problem is not None

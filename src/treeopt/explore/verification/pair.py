@@ -64,6 +64,7 @@ class Pair:
         self.of_second = [r for own in constraints for r in self.inputs.of_second(own)]
         self.requirements = [r for own in constraints for r in resolvers[0].requirements(own)]
         self.requirements += self.of_second
+        self._stated = tuple(self.requirements)  # without any that a question adds
         series.check_solver([*self._formulas, *(own.formula for own in self.requirements)])
 
     @cached_property
@@ -116,8 +117,8 @@ class Pair:
 
     def check_feasible(self) -> None:
         """Raise if the constraints leave no input, as anything would hold of none."""
-        if self.requirements:
-            prepared = self.series.prepare(self.task(NO_OBJECTIVE, self.requirements))
+        if self._stated:
+            prepared = self.series.prepare(self.task(NO_OBJECTIVE, self._stated))
             if prepared.solve(self.any_above(-math.inf)).status == Status.INFEASIBLE:
                 self.fail(Status.INFEASIBLE)
 
