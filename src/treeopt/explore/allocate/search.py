@@ -139,7 +139,8 @@ class PlanSearch:
         return bound
 
     def _pick(self, offers: Offers) -> None:
-        if self.status or self._series.is_stopped:
+        # A node limit can end the pricing before every row has an answer, though the series goes on.
+        if self.status or self._series.is_stopped or self._priced_bound == math.inf:
             return
         rows, reach = self._rows, math.inf if offers.is_table else 0.0
         # Answers lie at the ends of cells, and seldom add up to a total that is held on both sides.
