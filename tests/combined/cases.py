@@ -26,7 +26,10 @@ import treeopt
 
 # A model that casts to float32 splits half a float32 step from its threshold. That step differs
 # between a feature and one derived from it, and other models have none, which leaves slivers.
-_SLIVERS = np.r_[1e-9, np.outer((-1.2, 1.2), 2.0 ** -np.arange(22, 27)).ravel()]
+# LightGBM's thresholds are one float64 step up, which leaves slivers of a single number.
+_SLIVERS = np.r_[
+    1e-9, np.outer((-1.2, 1.2), 2.0 ** -np.arange(22, 27)).ravel(), 2.0 ** -np.arange(50, 54)
+]
 # The share of its largest value by which `step=0` keeps a derived feature off thresholds.
 _MARGIN, _SINGLE_MARGIN = 4e-9, 1e-6
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from combined.cases import Inputs, Term
-from combined.worlds import LABELS, LEVELS
+from combined.worlds import LABELS, LEVELS, SingleWorld
 from scipy.optimize import milp
 from support.host_models import HOSTS
 
@@ -42,7 +42,8 @@ def checked(case, rows, levels=None, constraints=None):
             is_allowed |= rows[column].between(np.nanmin(values), np.nanmax(values))
         assert is_allowed.all(), rows
     if "d" in rows:
-        np.testing.assert_allclose(rows["d"], case.world.derive(rows)["d"], rtol=1e-9)
+        rounding = 2.0**-21 if isinstance(case.world, SingleWorld) else 1e-9
+        np.testing.assert_allclose(rows["d"], case.world.derive(rows)["d"], rtol=rounding)
     inputs = case.inputs(rows)
     assert case.holds(inputs, CLOSE, constraints).all(), rows
     return inputs
@@ -245,7 +246,8 @@ def window(case):
     axes = case.levels | {"b": np.unique([*between, *case.levels["b"]])}
     fine = case.inputs(case.world.rows(axes))
     is_safe = case.holds(fine)
-    found = attempt(case, case.holds(case.grid).any(), treeopt.window)
+    is_feasible = (case.is_rival(case.grid) & case.grid.rows["b"].notna()).any()
+    found = attempt(case, is_feasible, treeopt.window)
     if found is None:
         return
     checked(

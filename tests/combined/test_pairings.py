@@ -271,3 +271,52 @@ def test_the_worst_softmax_may_change_within_a_cell_of_a_part(tolerance, sense, 
     result = treeopt.optimize(model, sense, output=1, tolerance=tolerance, **options)
     chances = softmax(leaves, axis=1)[:, 1]
     assert result.value == pytest.approx(sign * (sign * chances[5:]).min())
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+def test_a_fall_of_a_part_across_a_threshold_is_no_step(solver):
+    model = stumps("abd", (1, 1.75, 0, 1), (2, 2.0, 0.5, 0))
+    options = {"bounds": {"a": (1, 5), "b": (0.5, 2)}, "derived": {"d": A / B}, "step": 0}
+    assert treeopt.monotonicity(model, "b", solver=solver, **options).holds
+    assert treeopt.monotonicity(model, "b", False, constraints=B == 1, **options).holds
+
+
+def test_a_row_stays_reachable_though_its_derived_feature_lies_on_a_threshold():
+    model = stumps("abcd", (3, 2.0, 1, 0), (2, 0.5, 0, 1))
+    result = treeopt.optimize(
+        treeopt.changes({"a": 3, "b": 1.5, "c": 0}),
+        "min",
+        bounds={"a": (1, 5), "b": (0.5, 2), "c": (0, 1)},
+        derived={"d": A / B},
+        constraints=prediction(model) >= 2,
+    )
+    assert (result.value, result.x["d"]) == (1, 2)
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize("a", [1, 2, 3])
+def test_advice_on_a_threshold_of_a_ratio_holds_once_that_is_recomputed(solver, a):
+    model = stumps("abd", (2, 1.75 * a, 1, 0))
+    data = every_row({"a": [1, 2, 3, 4, 5], "b": [0.5, 1.0, 2.0]}).eval("d = a / b")
+    row, options = data.query(f"a == {a} and b == 0.5"), {"step": 0, "solver": solver}
+    advice = treeopt.counterfactuals(
+        model, row, [prediction(model) >= 1], data=data, norm="inf", weights={"b": 0.1}, **options
+    )
+    assert model.predict(advice[["a", "b"]].eval("d = a / b")) == [1]
+
+
+def test_a_node_limit_that_leaves_a_row_without_an_answer_leaves_no_plan():
+    world = TracedWorld("accents", "product", False)
+    classes, number = Model(world, "xgboost", "multiclass"), Model(world, "optimal", "number")
+    shared = prediction(classes.fitted, 1, raw=True) * prediction(number.fitted)
+    with pytest.raises(treeopt.NoSolutionError, match="node limit"):
+        treeopt.allocate(
+            prediction(classes.fitted, 2),
+            pd.DataFrame({"größe": [3, 3, 2], "espèce": ["oak", "yew", "ash"]}),
+            "min",
+            data=world.as_fitted(world.data),
+            bounds={"水": {0.5, 1.5, 2.0}},
+            constraints=[prediction(classes.fitted, 1) <= 0.292, total(shared) >= -0.23],
+            solver=treeopt.Search(node_limit=1),
+            threads=1,
+        )

@@ -171,7 +171,8 @@ class Model(NamedTuple):
         return _fitted(self._replace(world=World(*self.world)))
 
     def _table(self, rows):
-        return World(*self.world).as_fitted(rows if "d" in rows else self.world.derive(rows))
+        world = World(*self.world) if isinstance(self.world, TracedWorld) else self.world
+        return world.as_fitted(rows if "d" in rows else world.derive(rows))
 
     @property
     def n_classes(self):

@@ -28,7 +28,7 @@ from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
 from treeopt.errors import InputError
-from treeopt.problem.cells import finite_extent, has_slope, locate
+from treeopt.problem.cells import allowed_extent, finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
 from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
 from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
@@ -117,7 +117,12 @@ def tying(
         limits: list[Any] = [Formula({feature: 1.0})] * 2
     else:
         margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
-        low, high = _moved_inwards(layout, feature, low, high, is_open, margin)
+        inner = _moved_inwards(layout, feature, low, high, is_open, margin)
+        if margin and layout.distances:  # The row of a distance stays reachable as it is.
+            at = _at_origins(layout, problem, feature, formula)[:, None]
+            at = np.where((low <= at) & (at <= high), at, np.nan)
+            inner = np.fmin(inner[0], np.fmin.reduce(at)), np.fmax(inner[1], np.fmax.reduce(at))
+        low, high = inner
         room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
         limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
         limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
@@ -162,7 +167,9 @@ def recomputed(
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
         is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
-        is_moved = is_near & (nearest != value) & (cells.low[chosen] < cells.high[chosen])
+        # Only a feature that must take one of some values may cross a threshold to get there.
+        own = slice(*cells.start[feature : feature + 2])
+        is_moved = is_near & (nearest != value) & (cells.low[own] < cells.high[own]).any()
         if is_moved.any() and not layout.kinds.has_step[feature]:
             is_near &= ~(is_moved & _is_parted(layout, feature, value, nearest))
         cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
@@ -279,6 +286,15 @@ def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
     inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
     inner = inner[np.isfinite(inner)]
     return max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
+
+
+def _at_origins(layout: Layout, problem: Problem, feature: int, formula: Formula) -> np.ndarray:
+    """A derived feature at the row of each distance; NaN if that leaves a part open."""
+    low, high = allowed_extent(problem)
+    x = np.tile(np.where(low == high, low, np.nan), (len(layout.distances), 1))
+    for row, term in zip(x, layout.distances, strict=True):
+        row[term.features] = term.origin
+    return np.unique(layout.kinds.stored(feature, computed(formula, x, layout.kinds)))
 
 
 def _moved_inwards(
