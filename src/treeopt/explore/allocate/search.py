@@ -139,7 +139,7 @@ class PlanSearch:
         return bound
 
     def _pick(self, offers: Offers) -> None:
-        # A node limit can end the pricing before every row has an answer, though the series goes on.
+        # A node limit can end the pricing before each row has an answer, without ending the series.
         if self.status or self._series.is_stopped or self._priced_bound == math.inf:
             return
         rows, reach = self._rows, math.inf if offers.is_table else 0.0
