@@ -126,7 +126,7 @@ def test_every_row_and_cut_holds_at_every_input(seed, monkeypatch):
 
     assert len(shared.axes.links) > 0
     assert all(sum(len(rows.limit) for rows in kept) > 20 for kept in found.values())
-    for rows in [relaxation.intervals, iterate.cuts, *itertools.chain(*found.values())]:
+    for rows in [relaxation.intervals, iterate.snapshot().cuts, *itertools.chain(*found.values())]:
         assert (inputs @ dense(rows, inputs.shape[1]).T.astype(np.float32) <= rows.limit).all()
 
 

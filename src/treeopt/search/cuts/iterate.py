@@ -9,10 +9,11 @@ from treeopt.search.cuts.boxes import find_contested
 from treeopt.search.cuts.cliques import find_cliques
 from treeopt.search.cuts.core import WEIGHTY, Columns, make_core, read_core
 from treeopt.search.cuts.cycles import find_cycles
+from treeopt.search.cuts.node_rows import NodeRows
 from treeopt.search.cuts.pricing import lagrangian_bound
 from treeopt.search.cuts.proximal import take_steps
 from treeopt.search.cuts.relaxation import Relaxation
-from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows, tidy_rows
+from treeopt.search.cuts.rows import RunRows, empty_rows, find_slacks, stack_rows
 
 # The step length begins as a multiple of the usual leaf's cost, and then moves so that the usual
 # multiplier, times the step, is _USUAL_MOVE.
@@ -56,20 +57,23 @@ class Iterate:
 
     def __init__(self, relaxation: Relaxation, snapshot: Snapshot, alive: np.ndarray) -> None:
         self.relaxation, self.alive, self.step = relaxation, alive, snapshot.step
-        self._intervals = tidy_rows(relaxation.intervals, alive, relaxation.n_leaves)
-        self._n_fixed = len(relaxation.constraints) + len(self._intervals.limit)
+        self._node_rows, n_constraints = NodeRows(relaxation.blocks), len(relaxation.constraints)
+        intervals = n_constraints + self._node_rows.add(relaxation.intervals, alive)
+        self._fixed = np.append(np.arange(n_constraints), intervals)  # as a snapshot counts them
+        self._first_cut = n_constraints + len(relaxation.intervals.limit)
         cuts = snapshot.cuts._replace(runs=snapshot.cuts.runs.astype(np.int32))
-        self._set_cuts(tidy_rows(cuts, alive, relaxation.n_leaves))
-        self.multiplier = np.zeros(self._n_fixed + len(cuts.limit))
-        self.multiplier[snapshot.priced] = snapshot.multiplier
-        self.multiplier /= self.step
+        multiplier = np.zeros(self._first_cut + len(cuts.limit))
+        multiplier[snapshot.priced] = snapshot.multiplier
+        kept = np.append(self._fixed, self._first_cut + self._node_rows.add(cuts, alive))
+        self.multiplier = multiplier[kept] / self.step
         self.point, self.reduced_cost = snapshot.full_point(len(alive)), np.empty(len(alive))
         self._margin = _MARGIN
         self.work = 0.0
         self._evaluate()
 
-    def _set_cuts(self, cuts: RunRows) -> None:
-        self.cuts, self._rows = cuts, stack_rows([self._intervals, cuts])
+    @property
+    def _rows(self) -> RunRows:
+        return self._node_rows.rows
 
     def _evaluate(self) -> None:
         """Find the slacks at the point, and the bound and reduced costs of the multipliers."""
@@ -145,26 +149,37 @@ class Iterate:
         return int(min(_NEW_ROWS + _NEW_ROWS_PER_LEAF * n_weighty, _MOST_NEW_ROWS))
 
     def _add_cuts(self, cuts: RunRows) -> None:
-        new = tidy_rows(cuts, self.alive, self.relaxation.n_leaves)
-        self._set_cuts(stack_rows([self.cuts, new]))
-        self.multiplier = np.append(self.multiplier, np.zeros(len(new.limit)))
-        self._slack = np.append(self._slack, np.zeros(len(new.limit)))
+        new = np.zeros(len(self._node_rows.add(cuts, self.alive)))
+        self.multiplier, self._slack = np.append(self.multiplier, new), np.append(self._slack, new)
+
+    def _useful_cuts(self) -> np.ndarray:
+        """The places of the cuts that are priced or nearly tight, among the multipliers."""
+        n_fixed = len(self._fixed)
+        is_useful = (self.multiplier[n_fixed:] > 0) | (self._slack[n_fixed:] < _TIGHT)
+        return n_fixed + np.flatnonzero(is_useful)
 
     def _drop_slack_cuts(self) -> None:
-        kept = (self.multiplier > 0) | (self._slack < _TIGHT)
-        kept[: self._n_fixed] = True
-        self.cuts = stack_rows([self.cuts], [np.flatnonzero(kept[self._n_fixed :])])
-        self.multiplier, self._slack = self.multiplier[kept], self._slack[kept]
+        n_fixed, n_dense, cuts = (
+            len(self._fixed),
+            len(self.relaxation.constraints),
+            self._useful_cuts(),
+        )
+        self._node_rows.keep(n_fixed - n_dense, cuts - n_dense)
+        self.multiplier = np.append(self.multiplier[:n_fixed], self.multiplier[cuts])
+        self._slack = np.append(self._slack[:n_fixed], self._slack[cuts])
 
     def snapshot(self) -> Snapshot:
-        """A start for the children. It drops slack cuts, so the iterate cannot go on after it."""
-        self._drop_slack_cuts()
-        priced, weighty = np.flatnonzero(self.multiplier), np.flatnonzero(self.point > WEIGHTY)
+        """A start for the children, without the slack cuts."""
+        useful = self._useful_cuts()
+        cuts = stack_rows([self._rows], [useful - len(self.relaxation.constraints)])
+        multiplier = np.append(self.multiplier[: len(self._fixed)], self.multiplier[useful])
+        place = np.append(self._fixed, self._first_cut + np.arange(len(useful)))
+        priced, weighty = np.flatnonzero(multiplier > 0), np.flatnonzero(self.point > WEIGHTY)
         column_type = np.min_scalar_type(-len(self.point) - 1000)
         return Snapshot(
-            self.cuts._replace(runs=self.cuts.runs.astype(column_type)),
-            priced.astype(np.min_scalar_type(len(self.multiplier))),
-            np.minimum(self.multiplier[priced] * self.step, 6e4).astype(np.float16),
+            cuts._replace(runs=cuts.runs.astype(column_type)),
+            place[priced].astype(np.min_scalar_type(self._first_cut + len(useful))),
+            np.minimum(multiplier[priced] * self.step, 6e4).astype(np.float16),
             weighty.astype(column_type),
             self.point[weighty].astype(np.float16),
             self.step,

@@ -9,7 +9,7 @@ _MEMORY_SHARE = 0.1
 
 
 class CutPool:
-    """Its cuts hold at the root, so they must come before `tidy_rows` has adapted them to a node.
+    """Its cuts hold at the root, so they must come before `NodeRows` has adapted them to a node.
 
     Threads may lose each other's cuts, which can be found again.
     """

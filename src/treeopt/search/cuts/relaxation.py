@@ -7,6 +7,7 @@ from treeopt.problem.structure import Points, Problem
 from treeopt.search.cuts.boxes import make_boxes
 from treeopt.search.cuts.branching import Branching
 from treeopt.search.cuts.intervals import interval_rows
+from treeopt.search.cuts.node_rows import Blocks
 from treeopt.search.cuts.pool import CutPool
 from treeopt.search.node import DEAD, Node
 from treeopt.search.state import SearchState
@@ -22,6 +23,9 @@ class Relaxation:
         self.shared, self.node, self.n_leaves = shared, node, len(node.leaves)
         self.boxes = boxes = make_boxes(node, problem.forest)
         self.intervals = interval_rows(node)
+        starts = np.append(boxes.tree_start[:-1], self.n_leaves + boxes.axis_start)
+        of_column = np.arange(len(starts) - 1, dtype=np.uint32).repeat(np.diff(starts))
+        self.blocks = Blocks(starts.astype(np.uint32), of_column, self.n_leaves)
         self.pool = CutPool(shared.memory_limit)
         self.random = np.random.default_rng(0)
         self.first_slot = boxes.axis_start[boxes.slot_axis]  # of each slot's axis

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeopt.core.jit import kernel, lean_kernel, signed
+from treeopt.core.jit import kernel, lean_kernel
 
 VIOLATED = 0.03  # A cut is added if the point exceeds its limit by this much.
 
@@ -35,12 +35,13 @@ def stack_rows(parts: list[RunRows], chosen: list[np.ndarray] | None = None) -> 
     stacked = empty_rows(sum(map(len, chosen)), sum(len(part.runs) for part in parts))
     count = 0
     for part, own in zip(parts, chosen, strict=True):
-        count = _append_rows(part, own, stacked, count)
+        count = append_rows(part, own, stacked, count)
     return first_rows(stacked, count)
 
 
 @lean_kernel
-def _append_rows(rows: RunRows, chosen: np.ndarray, stacked: RunRows, count: int) -> int:
+def append_rows(rows: RunRows, chosen: np.ndarray, stacked: RunRows, count: int) -> int:
+    """Write the chosen rows after the first `count` of `stacked`, and count them all."""
     source, runs, size = rows.runs, stacked.runs, np.uint32(stacked.start[count])
     for row in chosen:
         for run in range(np.uint32(rows.start[row]), np.uint32(rows.start[row + 1])):
@@ -50,55 +51,6 @@ def _append_rows(rows: RunRows, chosen: np.ndarray, stacked: RunRows, count: int
         stacked.limit[count], stacked.start[count + 1] = rows.limit[row], size
         count += 1
     return count
-
-
-def tidy_rows(rows: RunRows, alive: np.ndarray, n_leaves: int) -> RunRows:
-    """Sort each row's runs, merge them across dead leaves, and drop those that are all dead."""
-    rank = np.arange(len(alive) + 1, dtype=np.int32) + 1
-    rank[0] = 0
-    np.cumsum(alive[:n_leaves], out=rank[1 : n_leaves + 1])
-    tidied = empty_rows(len(rows.limit), len(rows.runs))._replace(limit=rows.limit)
-    _tidy(rows, rank, n_leaves, tidied)
-    return first_rows(tidied, len(rows.limit))
-
-
-@lean_kernel
-def _tidy(rows: RunRows, rank: np.ndarray, n_leaves: int, tidied: RunRows) -> None:
-    source, runs = rows.runs, tidied.runs
-    for row in range(len(rows.limit)):
-        begin = size = signed(tidied.start[row])
-        for run in range(rows.start[row], rows.start[row + 1]):  # an insertion sort
-            first, end = source[run, FIRST], source[run, END]
-            if rank[first] == rank[end]:
-                continue
-            at = size
-            while at > begin and runs[at - 1, FIRST] > first:
-                for field in range(3):
-                    runs[at, field] = runs[at - 1, field]
-                at -= 1
-            runs[at, FIRST] = first
-            runs[at, END] = end
-            runs[at, COEFFICIENT] = source[run, COEFFICIENT]
-            size += 1
-        kept = begin  # Then merge each run with the one before, where that can be.
-        for run in range(begin, size):
-            first, end, coefficient = runs[run, FIRST], runs[run, END], runs[run, COEFFICIENT]
-            if kept > begin and first == runs[kept - 1, FIRST] and end == runs[kept - 1, END]:
-                runs[kept - 1, COEFFICIENT] += coefficient
-                kept -= runs[kept - 1, COEFFICIENT] == 0
-            elif (
-                kept > begin
-                and first < n_leaves
-                and rank[first] == rank[runs[kept - 1, END]]
-                and coefficient == runs[kept - 1, COEFFICIENT]
-            ):
-                runs[kept - 1, END] = end
-            else:
-                runs[kept, FIRST] = first
-                runs[kept, END] = end
-                runs[kept, COEFFICIENT] = coefficient
-                kept += 1
-        tidied.start[row + 1] = kept
 
 
 @kernel
