@@ -15,6 +15,7 @@ from treeopt.problem.local_search import LocalSearch
 from treeopt.search.compact import compacted
 from treeopt.search.cuts import iterate as iterates
 from treeopt.search.cuts.branch import root_branch
+from treeopt.search.cuts.node_rows import NodeRows
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.frontier import Budget, Frontier
 from treeopt.search.messages.branch import MessageBranch
@@ -128,6 +129,39 @@ def test_every_row_and_cut_holds_at_every_input(seed, monkeypatch):
     assert all(sum(len(rows.limit) for rows in kept) > 20 for kept in found.values())
     for rows in [relaxation.intervals, iterate.snapshot().cuts, *itertools.chain(*found.values())]:
         assert (inputs @ dense(rows, inputs.shape[1]).T.astype(np.float32) <= rows.limit).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_nodes_rows_keep_their_slack_at_its_inputs_and_drop_only_what_is_implied(seed):
+    shared, node = open_root(grid_problem(seed))
+    relaxation = Relaxation(shared, node)
+    boxes, (leaves, slots) = relaxation.boxes, every_input(shared, node)
+    above = slots[:, boxes.slot_axis] >= np.arange(len(node.slots))
+    inputs = np.hstack([leaves, above]).astype(np.float32)
+    alive = np.ones(inputs.shape[1], bool)
+    iterate = iterates.Iterate(relaxation, iterates.first_snapshot(relaxation), alive)
+    for _ in range(3):
+        iterate.improve()
+    iterate.separate()
+
+    # Two inputs span the node, and a third of the other slots stay too.
+    random = np.random.default_rng(seed)
+    is_kept = random.random(len(node.slots)) < 0.3
+    is_kept[slots[random.choice(len(slots), 2)]] = True
+    inputs = inputs[is_kept[slots].all(axis=1)]
+    alive = np.append(inputs[:, : relaxation.n_leaves].any(axis=0), is_kept)
+    for rows in iterate.snapshot().cuts, relaxation.intervals:
+        own = NodeRows(relaxation.blocks)
+        added = own.add(rows._replace(runs=rows.runs.astype(np.int32)), alive)
+        slack, own_slack = (r.limit - inputs @ dense(r, len(alive)).T for r in (rows, own.rows))
+        assert 0 < len(added) < len(rows.limit)
+        assert np.array_equal(slack[:, added], own_slack)
+
+    # A dropped interval row holds even if the trees and the axes choose apart.
+    mixed = np.hstack([random.permutation(part) for part in np.hsplit(inputs, [len(leaves.T)])])
+    is_violated = (mixed @ dense(rows, len(alive)).T > rows.limit).any(axis=0)
+    assert is_violated[added].any()
+    assert not np.delete(is_violated, added).any()
 
 
 @lean_kernel

@@ -16,7 +16,7 @@ from treeopt.search.cuts.rows import (
 )
 from treeopt.search.node import unsigned
 
-_ONE = np.uint64(1)
+_ONE = unsigned(1)
 
 
 class Blocks(NamedTuple):
@@ -75,7 +75,7 @@ def _append_tidied(
         size = _merge(blocks, rank, runs, begin, size)
         tidied.limit[count], tidied.start[count + 1], added[n_added] = limit, size, row
         if size > begin:
-            first, last = np.uint32(runs[begin, FIRST]), np.uint32(runs[size - 1, END] - 1)
+            first, last = unsigned(runs[begin, FIRST]), unsigned(runs[size - 1, END] - 1)
             ties_blocks = blocks.of_column[first] != blocks.of_column[last]
             count, n_added = count + ties_blocks, n_added + ties_blocks
     return count
@@ -84,7 +84,7 @@ def _append_tidied(
 @subkernel
 def _insert(runs: np.ndarray, begin: int, size: int, first: int, end: int, coefficient: int) -> int:
     """Put a run in its place among a row's sorted runs, and return their new end."""
-    at = np.uint64(size)
+    at = unsigned(size)
     while at > begin and runs[at - _ONE, FIRST] > first:
         for field in range(3):
             runs[at, field] = runs[at - _ONE, field]
@@ -97,9 +97,9 @@ def _insert(runs: np.ndarray, begin: int, size: int, first: int, end: int, coeff
 def _merge(blocks: Blocks, rank: np.ndarray, runs: np.ndarray, begin: int, size: int) -> int:
     """Merge each run with the one before, also across dead leaves. Return their new end."""
     kept = begin
-    for run in range(np.uint64(begin), np.uint64(size)):
+    for run in range(unsigned(begin), unsigned(size)):
         first, end, coefficient = runs[run, FIRST], runs[run, END], runs[run, COEFFICIENT]
-        last = np.uint64(kept - 1)
+        last = unsigned(kept - 1)
         if kept > begin and first == runs[last, FIRST] and end == runs[last, END]:
             runs[last, COEFFICIENT] += coefficient
             kept -= runs[last, COEFFICIENT] == 0
@@ -111,7 +111,7 @@ def _merge(blocks: Blocks, rank: np.ndarray, runs: np.ndarray, begin: int, size:
         ):
             runs[last, END] = end
         else:
-            at = np.uint64(kept)
+            at = unsigned(kept)
             runs[at, FIRST], runs[at, END], runs[at, COEFFICIENT] = first, end, coefficient
             kept += 1
     return kept
