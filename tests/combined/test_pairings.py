@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from combined.worlds import Model, TracedWorld, World
+from combined.worlds import Model, SingleWorld, TracedWorld, World
 from scipy.optimize import milp
 from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
@@ -320,3 +320,30 @@ def test_a_node_limit_that_leaves_a_row_without_an_answer_leaves_no_plan():
             solver=treeopt.Search(node_limit=1),
             threads=1,
         )
+
+
+SINGLE = SingleWorld("ascii", "ratio", False)
+
+
+@pytest.mark.parametrize("tolerance", ["15%", "10%", 0.3])
+@pytest.mark.parametrize(("a", "b"), [(1, 2), (5, 0.5)])
+def test_a_float32_ratio_deviates_from_the_ends_of_its_range(tolerance, a, b):
+    result = treeopt.optimize(
+        stumps("abd", (2, 0.7, 1, 0), (2, 6, 0, 1)),
+        data=SINGLE.data[["a", "b", "d"]].astype(np.float32),
+        fixed={"a": a, "b": b},
+        tolerance={"a": tolerance},
+    )
+    assert result.value == 1
+
+
+def test_tidying_that_takes_a_float32_ratio_over_a_threshold_loses_no_input():
+    # 2 / 1.5 lies one float32 step above the first threshold.
+    result = treeopt.optimize(
+        stumps("abd", (2, 1.3333333134651184, 1, 0), (0, 1.5, 0, 1)),
+        data=SINGLE.data.query("b == 1.5 or a < 3")[["a", "b", "d"]].astype(np.float32),
+        bounds={"b": (1.5, 2)},
+        step={"a": 1, "b": 0.5},
+        derived={"d": A / B},
+    )
+    assert result.value == 2

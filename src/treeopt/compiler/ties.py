@@ -100,6 +100,9 @@ def tying(
     least, most = _span(layout, problem, feature, formula)
     share = FLOAT32_ROUNDING * _is_single(layout, feature, formula)
     size = max(abs(least), abs(most))
+    if feature in layout.tolerances.copies and layout.kinds.float32[[*formula.features]].any():
+        # The parts' deviations end where they are stored, but a policy reaches their exact ends.
+        least, most = least - FLOAT32_ROUNDING * size, most + FLOAT32_ROUNDING * size
     rounding = (share + 10 * NONLINEAR_TIE) * size
     ends = np.full((2, len(problem.cells.integer)), [[-np.inf], [np.inf]])
     spare = (share + 16 * SUM_ROUNDING) * size

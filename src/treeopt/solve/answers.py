@@ -86,6 +86,16 @@ def check_points(
         if deviating := task.layout.tolerances.derived:
             inside = inside | (problem.allowed & np.isin(task.layout.cell_feature, deviating))
         is_tied = recomputed(task.layout, problem, task.ties, points, inside)
+        if not is_tied.all():
+            # Ties allow for rounding, so tidying can take a part just too far. Then it stays put.
+            ends = problem.cells.low[found.cell], problem.cells.high[found.cell]
+            start = found._replace(x=np.clip(np.nan_to_num(found.x), *ends))
+            kept = _tidied(task, problem, box, start, np.union1d(held, task.layout.derived_parts))
+            kept.x[:] = task.layout.kinds.stored(slice(None), kept.x)
+            is_mended = recomputed(task.layout, problem, task.ties, kept, inside).all(axis=1)
+            is_mended &= ~is_tied.all(axis=1)
+            points.cell[is_mended], points.x[is_mended] = kept.cell[is_mended], kept.x[is_mended]
+            is_tied[is_mended] = True
         for tie in task.ties:
             box.is_free[:, list(tie.formula.features)] &= box.is_free[:, [tie.feature]]
     evaluator = task.evaluator(points)
