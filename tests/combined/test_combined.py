@@ -1,8 +1,10 @@
 """Each pairing of model, table, expression, option, solver and function works, or is refused.
 
-`TREEOPT_SEEDS=5000 pytest tests/combined` is the long form.
+`TREEOPT_SEEDS=5000 pytest tests/combined` is the long form, and with `TREEOPT_FIRST_SEED=500000` it
+draws other problems.
 """
 
+import os
 import re
 
 import pytest
@@ -12,6 +14,8 @@ from support.seeds import seed_count
 
 import treeopt
 from treeopt.solve.prepared import PreparedTask
+
+FIRST_SEED = int(os.environ.get("TREEOPT_FIRST_SEED", 0))
 
 # Every refusal that a drawn call may meet: its message, and when it is due. The traits of a case
 # include the name of its function.
@@ -75,7 +79,7 @@ def solved(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("seed", range(seed_count(5 * len(CHECKS))))
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + seed_count(5 * len(CHECKS))))
 def test_a_drawn_call_matches_enumeration_or_is_refused(seed, solved, record_property):
     case, check = Case(seed), CHECKS[seed % len(CHECKS)]
     case.traits.add(check.__name__)
