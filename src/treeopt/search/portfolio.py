@@ -24,6 +24,7 @@ _SETUP_WORK, _SETUP_WORK_PER_ENTRY = 500.0, 0.1
 # messages. Only messages place an input within its slots, so under constraints the lead is capped
 # to leave them a fifth of the work. Stuck cuts have a fixed lead, which gives them a quarter.
 _MOST_LEAD, _MOST_CONSTRAINED_LEAD, _STUCK_LEAD = 100.0, 1.6, 0.7
+_LEAST_LEAD = 0.46  # Cuts begin late, with the root's gap. A tenth of the work lets them catch up.
 _STUCK = 0.02  # Cuts are stuck if doubling their work closes less than this share of their gap.
 # Without constraints, messages that are this slow keep only a part of a long head start.
 _SLOW, _KEPT_PART, _LONG = 0.3, 0.25, 150_000.0
@@ -77,7 +78,7 @@ class Portfolio:
         is_stuck = self._cuts_pace.of(cuts, target, self._head_start) < _STUCK
         lead = (messages.bound() - target) / max(cuts.bound() - target, 1e-300)
         most = _MOST_LEAD if self._shared.standard.is_unconstrained else _MOST_CONSTRAINED_LEAD
-        lead = _STUCK_LEAD if is_stuck else min(max(lead, 0.0), most)
+        lead = _STUCK_LEAD if is_stuck else min(max(lead, _LEAST_LEAD), most)
         return [messages, cuts] if messages.work * lead**3 <= cuts.work else [cuts, messages]
 
     def plan_cuts(self, children: Sequence[Branch]) -> None:
