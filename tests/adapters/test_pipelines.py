@@ -110,6 +110,13 @@ def test_numbers_beyond_a_cap_are_read_as_the_cap(capped, last):
     assert treeopt.optimize(model, data=X).value >= best - 1e-5
 
 
+def test_caps_in_the_wrong_order_do_not_make_a_square_monotone():
+    X = pd.DataFrame({"a": np.linspace(-9, 9, 50)})
+    model = make_pipeline(pre.FunctionTransformer(lambda X: X.clip(5, -5) ** 2), boosted())
+    with pytest.raises(treeopt.UnsupportedModelError, match="neither a monotone map"):
+        treeopt.Ensemble.from_model(model.fit(X, X.a.abs()), X)
+
+
 def test_float32_columns_are_scaled_in_float32():
     X, y = sample()
     X = X.astype(np.float32)

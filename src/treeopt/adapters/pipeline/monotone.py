@@ -84,6 +84,8 @@ class Span(NDArrayOperatorsMixin):
             pd.Series(math.nan if cap is None else cap, dtype=float).fillna(none)
             for cap, none in ((lower, -math.inf), (upper, math.inf))
         )
+        if floor.min() > ceiling.max():  # pandas swaps them, and NumPy gives a constant.
+            floor, ceiling = ceiling, floor
         low = min(max(self.low, floor.min()), ceiling.min())
         return Span(low, min(max(self.high, floor.max()), ceiling.max()), self.direction)
 
