@@ -347,3 +347,18 @@ def test_tidying_that_takes_a_float32_ratio_over_a_threshold_loses_no_input():
         derived={"d": A / B},
     )
     assert result.value == 2
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize("derived", [A + B, A * B + A, A / (B + 1)], ids=str)
+def test_parts_that_are_all_0_do_not_pass_a_threshold_next_to_0(derived, solver):
+    result = treeopt.optimize(
+        A + B,
+        "min",
+        constraints=[prediction(stumps("abd", (2, 1e-35, 0, 1))) >= 1],
+        bounds={"a": (0, 1), "b": (0, 3)},
+        step={"a": 0.1, "b": 0.3},
+        derived={"d": derived},
+        solver=solver,
+    )
+    assert (result.status, result.value) == ("optimal", pytest.approx(0.1))

@@ -21,6 +21,7 @@ from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import same_leaves
 from treeopt.problem.graph import is_nonlinear, support
 from treeopt.problem.polish import row_values
+from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import Checked
 from treeopt.solve.nonlinear.solver import best_in_cells
@@ -39,6 +40,7 @@ class Corrections:
         self._task, self.problem, self._exclusions = task, problem, 0
         # How far each row now lies above its exact value. It falls with every correction.
         self._loosened = np.array([0.0, *(x.for_link + x.for_sums for x in task.row_limits)])
+        self._moves: dict[tuple[int, int], float] = {}  # the latest of each tie's row and cell
 
     def repaired(self, point: Points, checked: Checked) -> Points | None:
         """The best input in the point's cells at which the inputs make up for the rounding."""
@@ -111,10 +113,12 @@ class Corrections:
             return
         values, sizes = row_values(self.problem, point)
         row = min(tie.rows, key=lambda own: values[own] / (sizes[own] or 1.0))
-        offset = self.problem.rows.offset.copy()
-        offset[row, point.cell[tie.feature]] -= (
-            max(values[row], 0) + 10 * NONLINEAR_TIE * sizes[row]
-        )
+        # Where all parts are 0, so is the size. A move that the solver has ignored then grows.
+        ranges = whole_ranges(self.problem)
+        least = min(SUM_ROUNDING * (ranges.high[row] - ranges.low[row]), tie.rounding)
+        move = max(10 * NONLINEAR_TIE * sizes[row], least, 4 * self._moves.get((row, cell), 0.0))
+        offset, self._moves[row, cell] = self.problem.rows.offset.copy(), move
+        offset[row, cell] -= max(values[row], 0) + move
         self.problem = self.problem._replace(rows=self.problem.rows._replace(offset=offset))
 
     def _at_worst(self, point: Points, checked: Checked, row: int) -> tuple[np.ndarray, np.ndarray]:
