@@ -25,6 +25,12 @@ def is_nonlinear(rows: Rows) -> np.ndarray:
     return flags
 
 
+def blank_row(rows: Rows) -> Rows:
+    """One row of 0, over the same scores and cells."""
+    constant, weights, slope, offset = (np.zeros_like(array[:1]) for array in rows[:4])
+    return Rows(constant, weights, slope, offset)
+
+
 def extracted(rows: Rows, roots: Sequence[int]) -> Rows:
     """Some rows, none of which depends on another, followed by their operands."""
     is_rest = support(rows, roots)

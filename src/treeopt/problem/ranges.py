@@ -101,13 +101,13 @@ class Ranges:
         self.varied = dict(zip(self._place, map(np.flatnonzero, self._widths > 0), strict=True))
 
         # The ends of each row's sum before any interval limits it, and the size of its addends.
-        self._sums, sizes = np.zeros((2, len(low))), np.zeros(len(low))
-        self._sums[0, live] = rows.constant[live] + least - self._best[1].sum(axis=1)
-        self._sums[1, live] = rows.constant[live] + most + self._best[0].sum(axis=1)
+        sums, sizes = np.zeros((2, len(low))), np.zeros(len(low))
+        sums[0, live] = rows.constant[live] + least - self._best[1].sum(axis=1)
+        sums[1, live] = rows.constant[live] + most + self._best[0].sum(axis=1)
         sizes[live] = np.abs(self._best).max(axis=0).sum(axis=1) + np.fmax(-least, most)
         for term in rows.softmax:
-            self._sums[:, term.row] = -HUGE, HUGE
-        self._sum_low, self._sum_high = self._sums.tolist()
+            sums[:, term.row] = -HUGE, HUGE
+        self._sum_low, self._sum_high = sums.tolist()
         self._sizes = (sizes + np.abs(rows.constant)).tolist()
         self.spans: dict[int, Span] = {}
         self.is_empty = not self._forward()

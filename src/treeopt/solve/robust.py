@@ -29,7 +29,7 @@ from treeopt.core.tolerances import ANSWER_FEASIBILITY, SUM_ROUNDING, TIE
 from treeopt.errors import SolverError
 from treeopt.problem.edit import concatenated, splits_from_runs
 from treeopt.problem.forest import evaluate
-from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled, with_minimum
+from treeopt.problem.graph import appended, blank_row, extracted, is_nonlinear, with_minimum
 from treeopt.problem.operations import CURVE, Operation
 from treeopt.problem.polish import row_values
 from treeopt.problem.reach import DEPTH_FIRST, Nodes, gather, reach
@@ -372,9 +372,8 @@ def _rows_by_case(rows: Rows, cases: list[int]) -> Rows:
     whole = objectives[0] if len(objectives) == 1 else reading(extracted(rows, [0]), 0)
     if len(objectives) > 1:
         objectives = [_as_operand(own) for own in objectives]
-        whole = scaled(extracted(whole._replace(softmax=(), operations=()), [0]), [0], 0.0)
         firsts = np.cumsum([1, *(len(own.constant) for own in objectives[:-1])]).tolist()
-        whole = with_minimum(functools.reduce(appended, objectives, whole), 0, firsts)
+        whole = with_minimum(functools.reduce(appended, objectives, blank_row(whole)), 0, firsts)
     rest = reading(extracted(rows, [row for row in plain if row]), 0)
     return functools.reduce(appended, [*constraints, rest], whole)
 

@@ -13,7 +13,7 @@ from treeopt.problem.bounds import score_spans
 from treeopt.problem.cells import cell_mask
 from treeopt.problem.edit import narrowed
 from treeopt.problem.forest import evaluate, restrict
-from treeopt.problem.graph import appended, extracted, scaled, with_minimum
+from treeopt.problem.graph import appended, blank_row, extracted, scaled, with_minimum
 from treeopt.problem.polish import row_values
 from treeopt.problem.solver import Outcome
 from treeopt.problem.structure import Points, Problem
@@ -25,7 +25,7 @@ from treeopt.solve.outliers import WithoutOutliers
 from treeopt.solve.product import ProductSolver
 
 _STEP = 1e-6  # of a score's range, over which a slope is measured
-_DEPTH_GAP = 0.01
+_DEPTH_GAP = 0.01  # Any deviation well within its cells will do for the deepest.
 
 
 def _none(*_: Any) -> None:
@@ -120,7 +120,7 @@ class NonlinearAdversary:
         return self._followers.aimed(self._user_x, self.deviated(policy, cell), policy)
 
     def deviated_values(self, worst: np.ndarray) -> np.ndarray:
-        """The values of the followers' parts in a worst case."""
+        """The values of the followers' parts in a worst case that `worst` has found."""
         return self._worst[self._key(worst)].x[self._followers.parts]
 
     def _key(self, cell: np.ndarray) -> bytes:
@@ -129,9 +129,7 @@ class NonlinearAdversary:
     def _deepest(self, found: Points, clock: Clock) -> np.ndarray:
         """Values of the parts that keep the derived copies as far within their cells as can be."""
         worst = found.cell
-        blank = scaled(
-            extracted(self.problem.rows._replace(softmax=(), operations=()), [0]), [0], 0.0
-        )
+        blank = blank_row(self.problem.rows)
         allowed = cell_mask(self.problem.cells, worst)
         problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
         rows = problem.rows

@@ -1,7 +1,7 @@
 """What to do about a node whose relaxation is off at its best input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +33,8 @@ class Part(NamedTuple):
     low: list[float]  # by row
     high: list[float]
     limited: tuple[Key, ...] = ()  # as for `Relaxation`
-    cuts: dict[int, tuple[float, ...]] = {}  # noqa: RUF012
-    chosen: dict[int, int] = {}  # noqa: RUF012
+    cuts: Mapping[int, tuple[float, ...]] = {}  # by operation, as for `side_of`
+    chosen: Mapping[int, int] = {}  # as for `Graph`
     near: list[float] | None = None  # the rows' values at the latest input
 
     @classmethod
@@ -102,7 +102,7 @@ class Brancher:
     def _choices(self, index: int) -> list[Part]:
         able = candidates(self._graph.operations[index], self._ranges, index)
         able.sort(key=lambda row: -self._values[row])
-        return [self.part._replace(chosen=self.part.chosen | {index: row}) for row in able]
+        return [self.part._replace(chosen={**self.part.chosen, index: row}) for row in able]
 
     def _missed_limits(self, operands: Sequence[int]) -> tuple[Key, ...]:
         """The ends of intervals that the input lies beyond. Only then do they get rows."""
@@ -154,6 +154,7 @@ class Brancher:
         return self._ranges.has_trees[0] and math.isclose(before[0], now[0])
 
     def _merit(self, row: int) -> float:
+        """How much an operand is worth splitting: the share of its first interval that is left."""
         ranges, root = self._ranges, self._root
         share = (ranges.high[row] - ranges.low[row]) / (root.high[row] - root.low[row] or 1.0)
         if row in self._relaxation.single:

@@ -18,7 +18,7 @@ from treeopt.solve.units import InputUnits
 
 
 class Followers:
-    """Inputs are in the user's units.
+    """The derived features that deviate with their parts. Inputs are in the user's units.
 
     Attributes
     ----------
@@ -36,6 +36,8 @@ class Followers:
         is_part = np.isin(tolerances.copies, layout.derived_parts)
         self._which = np.flatnonzero(is_part & ~layout.kinds.categorical[tolerances.feature])
         self.parts, self._chosen = tolerances.copies[self._which], tolerances.feature[self._which]
+        # By feature, the share of its size within which a tie cannot tell two values apart.
+        self._rounding = 4 * np.where(layout.kinds.float32, FLOAT32_ROUNDING, NONLINEAR_TIE)
 
     @cached_property
     def ties(self) -> tuple[Problem, np.ndarray]:
@@ -47,24 +49,14 @@ class Followers:
         (problem, owners), offset = ties, ties[0].rows.offset.copy()
         for cell in cells:
             for row in np.flatnonzero(owners == self.layout.cell_feature[cell]).tolist():
-                share = (
-                    FLOAT32_ROUNDING if self.layout.kinds.float32[owners[row]] else NONLINEAR_TIE
-                )
-                offset[row, cell] -= 4 * share * np.ptp(_span(problem, row))
+                offset[row, cell] -= self._rounding[owners[row]] * np.ptp(_span(problem, row))
         return problem.rows._replace(offset=offset)
 
     def touched(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> tuple[int, ...]:
         """The cells next to the copies' own that rounding alone keeps them out of."""
-        cells, own, value = (
-            self.layout.cells,
-            cell[self.copies],
-            self.completed(x, values)[self.copies],
-        )
-        spare = (
-            4
-            * np.where(self.layout.kinds.float32[self.copies], FLOAT32_ROUNDING, NONLINEAR_TIE)
-            * abs(value)
-        )
+        cells, own = self.layout.cells, cell[self.copies]
+        value = self.completed(x, values)[self.copies]
+        spare = self._rounding[self.copies] * abs(value)
         is_low = (value - cells.low[own] <= spare) & (own > cells.start[self.copies])
         is_high = (cells.high[own] - value <= spare) & (own + 1 < cells.start[self.copies + 1])
         return (*(own - 1)[is_low].tolist(), *(own + 1)[is_high].tolist())

@@ -70,11 +70,9 @@ class Relaxation:
         self._extras: list[Key] = []
         linear = [self._expanded(goal) for goal in self.goals]
         # A constraint can have both of McCormick's facets, as a row each.
-        seconds = (self._expanded(goal, -1) for goal in self.goals[1:] if not is_linear[goal.row])
-        firsts = [
-            own for own, g in zip(linear[1:], self.goals[1:], strict=True) if not is_linear[g.row]
-        ]
-        linear += [two for one, two in zip(firsts, seconds, strict=True) if one[:2] != two[:2]]
+        for goal, first in zip(self.goals[1:], linear[1:], strict=True):
+            if not is_linear[goal.row] and (last := self._expanded(goal, -1))[:2] != first[:2]:
+                linear.append(last)
         for index, sign in self._extras:  # The list grows meanwhile.
             for facet in self.sides[index, sign].facets:
                 own = _Linear(0.0, {}, [], {(index, sign): -sign})
@@ -109,6 +107,7 @@ class Relaxation:
         return self.sides[index, sign]
 
     def _expanded(self, goal: Goal, pick: int = 0) -> _Linear:
+        """A goal's linear row. Where one facet of an operation will do, `pick` says which."""
         own = _Linear(goal.constant, {goal.row: goal.sign}, [], {})
         return self._completed(own, len(self._graph.operations), pick)
 
