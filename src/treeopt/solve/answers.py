@@ -103,7 +103,9 @@ def check_points(
     own, is_met = _requirements_met(task, points, evaluator)
     value = evaluator.lowest(task.objective.signed).value(task.objective.formula)
     is_met = np.hstack((is_met, is_tied))
-    return Checked(points, box, value, own, is_met, _misread(task, evaluator), evaluator)
+    # A pipeline computes its derived features anew, so where a tie fails it reaches other leaves.
+    misread = {at: text for at, text in _misread(task, evaluator).items() if is_tied[at].all()}
+    return Checked(points, box, value, own, is_met, misread, evaluator)
 
 
 def _requirements_met(
