@@ -257,3 +257,11 @@ def test_tightening_ends_a_node_that_only_its_last_pass_finds_empty():
     rules = [a + b <= 12, 2 * a - b >= 10]  # They meet at 22/3 and 14/3, whose product is 34.2.
     assert tightened(a * b, rules, cutoff=34.2) is not None
     assert tightened(a * b, rules, cutoff=50) is None
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_curve_of_a_sum_far_from_zero_has_its_whole_front(start):
+    a, b = f("a"), f("b")
+    goals = [(a + b, "min"), (np.sqrt(start + a + b), "max")]
+    front = treeopt.pareto(goals, bounds=dict.fromkeys("ab", (1, 3)), integer=["a", "b"])
+    assert front.values == pytest.approx(np.array([(k, np.sqrt(start + k)) for k in range(2, 7)]))

@@ -142,9 +142,11 @@ def _without_outer_curves(
             (operand,), sign = operation.operands, math.copysign(1.0, coefficient)
             ends = [sign * end for part in parts for end in (part.low[operand], part.high[operand])]
             own = _Outer(operation, coefficient, constant[row], min(ends), max(ends))
-            limit = own.from_row(0.0) if row else 0.0
-            constant[row] = -min(max(limit, own.low - own.width), own.high + own.width)
-            outer = outer if row else (own.to_row, own.from_row)
+            if row:  # A limit that is always or never met becomes one just beyond the range.
+                limit = own.from_row(0.0)
+                constant[row] = -min(max(limit, own.low - own.width), own.high + own.width)
+            else:
+                constant[row], outer = 0.0, (own.to_row, own.from_row)
             uses.remove((row, coefficient))
             operations.append(Operation(MAXIMUM, (operand,), ((row, sign),)))
             for part in parts:
