@@ -362,3 +362,15 @@ def test_parts_that_are_all_0_do_not_pass_a_threshold_next_to_0(derived, solver)
         solver=solver,
     )
     assert (result.status, result.value) == ("optimal", pytest.approx(0.1))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_plan_takes_the_logarithm_of_a_square_over_a_wide_cell():
+    plan = treeopt.allocate(
+        np.log(A**2 + 1) + prediction(stumps("ac", (1, 0.5, 0, 1))),
+        pd.DataFrame({"c": [0, 1]}),
+        bounds={"a": (1, 9)},
+        integer=["a"],
+        constraints=[total(A) <= 7],
+    )
+    assert plan.value == pytest.approx(np.log(10 * 17) + 1)

@@ -124,7 +124,22 @@ class Boxes(NamedTuple):
         if part.kind == PRODUCT:
             return self._product(*operands)
         assert part.curve is not None
-        return self._curved(part.curve, operands[0])
+        floor = -math.inf
+        if part.curve.least > -math.inf and self._range(operands[0])[0].min(initial=math.inf) <= 0:
+            floor = self._floor(part.formulas[0])
+        return self._curved(part.curve, operands[0], floor)
+
+    def _floor(self, formula: Formula) -> Any:
+        """A bound below, term by term. A band around a chord can leave a logarithm's domain."""
+        total: Any = formula.constant
+        for part, coefficient in formula.parts.items():
+            if isinstance(part, Compound) and part.curve is not None:
+                low, high = self._range(self.affine(part.formulas[0]))
+                ends = part.curve(np.array([low, np.clip(0.0, low, high), high]))
+            else:
+                ends = np.array(self._range(self._part(part)))
+            total = total + (coefficient * ends).min(axis=0)
+        return total
 
     def _range(self, form: Affine) -> tuple[np.ndarray, np.ndarray]:
         ends = form.slope * (np.array([self.low, self.high]) - self.evaluator.x[:, self.moving])
@@ -148,9 +163,10 @@ class Boxes(NamedTuple):
         crossing = crossing._replace(may_rise=either.may_rise, may_fall=either.may_fall)
         return a.where(low >= 0, b.where(high <= 0, crossing))
 
-    def _curved(self, curve: Curve, form: Affine) -> Affine:
+    def _curved(self, curve: Curve, form: Affine, floor: Any = -math.inf) -> Affine:
         """Along the chord where the curve's bend is known, and otherwise flat."""
         low, high = self._range(form)
+        low = np.fmin(np.fmax(low, floor), high)
         first, middle, last = curve(np.array([low, (low + high) / 2, high]))
         is_bent = [(start <= low) & (high <= end) for start, end in (curve.convex, curve.concave)]
         has_chord = np.logical_or(*is_bent) & (low < high) & (low >= curve.least)
