@@ -374,3 +374,39 @@ def test_a_plan_takes_the_logarithm_of_a_square_over_a_wide_cell():
         constraints=[total(A) <= 7],
     )
     assert plan.value == pytest.approx(np.log(10 * 17) + 1)
+
+
+def single_grid(a, b, derive):
+    rows = every_row({"a": a, "b": b}).astype(np.float32)
+    return rows.assign(d=derive(rows.a, rows.b))
+
+
+def test_a_float32_value_just_outside_one_end_of_a_cell_does_not_rule_out_the_cell():
+    model = stumps("abd", (2, -1e-35, 1, 0), (2, -0.2, -5, 0), (1, -0.1, 0, 0.5), (0, 0.1, 0.1, 0))
+    rows = single_grid([0, 0.25, 0.5], [-0.5, -0.25, 0, 0.25], lambda a, b: a + 0.3 * b)
+    result = treeopt.optimize(model, data=rows, step=0.25, derived={"d": A + 0.3 * B})
+    assert result.value == pytest.approx(model.predict(rows).max())
+
+
+def test_stepped_float32_parts_reach_the_end_of_a_derived_features_range():
+    model = stumps("abd", (2, 0.5, 1, 0))
+    rows = single_grid([-0.75, -0.5, 0.75], [0.4, 0.5, 0.6], lambda a, b: a / b)
+    options = {"data": rows, "step": {"a": 0.25, "b": 0.1}, "derived": {"d": A / B}}
+    result = treeopt.optimize(A + B, "min", constraints=[prediction(model) >= 1], **options)
+    assert result.value == pytest.approx(-0.35)
+
+
+def test_a_whole_sum_keeps_the_rounding_of_its_coefficients():
+    # In float32, 0.3 * 50,000 is just above 15,000.
+    model = stumps("abd", (2, 15015, 0, 1), (0, 35, 1, 0))
+    rows = single_grid([0, 30, 60], [0, 5e4], lambda a, b: 0.5 * a + 0.3 * b)
+    options = {"step": {"a": 10, "b": 1e4}, "derived": {"d": 0.5 * A + 0.3 * B}}
+    assert treeopt.optimize(model, data=rows, **options).value == model.predict(rows).max() == 2
+
+
+@pytest.mark.parametrize("derived", [A * B, A / B], ids=str)
+def test_a_context_of_0_puts_a_product_next_to_a_threshold(derived):
+    model = stumps("abd", (2, 1e-35, 0, 1), (2, 2, 0, 1), (1, 2, 0, 1))
+    options = {"bounds": {"b": (1, 3)}, "derived": {"d": derived}}
+    frame = treeopt.optimize_many(model, {"a": [-1.0, 0.0, 9.0]}, **options)
+    assert frame["value"].tolist() == [1, 1, 3]

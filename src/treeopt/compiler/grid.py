@@ -22,15 +22,17 @@ def on_grid(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
     kinds, cells = layout.kinds, problem.cells
     if kinds.has_step[feature] or (terms := _terms(layout, problem, formula)) is None:
         return problem
-    units, size = terms
+    factors, size = terms
+    units = [coefficient * own for coefficient, own in factors]
     unit = float(_common_unit(units))
     is_single = kinds.float32[[feature, *formula.features]].any()
     rounding = (FLOAT32_ROUNDING if is_single else 16 * SUM_ROUNDING) * size
     if not unit > 4 * rounding:
         return problem
-    # Small multiples of one power of two are added without rounding.
+    # Small multiples of one power of two are added without rounding, but 0.3 * 50 is rounded.
     finest = _common_unit([*units, Fraction(formula.constant)])
-    if finest.denominator.bit_count() == 1 and rounding < 1 / finest.denominator:
+    is_binary = all(own.denominator.bit_count() == 1 for pair in factors for own in pair)
+    if is_binary and rounding < 1 / finest.denominator:
         rounding = 0.0
     own, origin = slice(*cells.start[feature : feature + 2]), formula.constant
     low, high, allowed = cells.low.copy(), cells.high.copy(), problem.allowed.copy()
@@ -47,9 +49,9 @@ def on_grid(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
 
 def _terms(
     layout: Layout, problem: Problem, formula: Formula
-) -> tuple[list[Fraction], float] | None:
-    """A unit of each term of a sum, and the size of all; None if some term has no unit."""
-    units, size = [], abs(formula.constant)
+) -> tuple[list[tuple[Fraction, Fraction]], float] | None:
+    """Each term's coefficient and its part's unit, and the size of all; None if one has no unit."""
+    factors, size = [], abs(formula.constant)
     for part, coefficient in formula.parts.items():
         if isinstance(part, Membership):
             values, largest = [1.0], 1.0
@@ -64,9 +66,9 @@ def _terms(
                 values.append(float(layout.kinds.steps.size[part]))
         else:
             return None
-        units.append(_fraction(coefficient) * _common_unit(map(_fraction, values)))
+        factors.append((_fraction(coefficient), _common_unit(map(_fraction, values))))
         size += abs(coefficient) * largest
-    return units, size
+    return factors, size
 
 
 def _fraction(value: float) -> Fraction:

@@ -100,8 +100,8 @@ def tying(
     least, most = _span(layout, problem, feature, formula)
     share = FLOAT32_ROUNDING * _is_single(layout, feature, formula)
     size = max(abs(least), abs(most))
-    if feature in layout.tolerances.copies and layout.kinds.float32[[*formula.features]].any():
-        # The parts' deviations end where they are stored, but a policy reaches their exact ends.
+    if layout.kinds.float32[[*formula.features]].any():
+        # The parts end where they are stored, but steps and policies reach their exact ends.
         least, most = least - FLOAT32_ROUNDING * size, most + FLOAT32_ROUNDING * size
     rounding = (share + 10 * NONLINEAR_TIE) * size
     ends = np.full((2, len(problem.cells.integer)), [[-np.inf], [np.inf]])
@@ -121,8 +121,7 @@ def tying(
     else:
         margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
         inner = _moved_inwards(layout, feature, low, high, is_open, margin)
-        if margin and layout.distances:  # The row of a distance stays reachable as it is.
-            at = _at_origins(layout, problem, feature, formula)[:, None]
+        if margin and len(at := _kept_values(layout, problem, feature, formula)[:, None]):
             at = np.where((low <= at) & (at <= high), at, np.nan)
             inner = np.fmin(inner[0], np.fmin.reduce(at)), np.fmax(inner[1], np.fmax.reduce(at))
         low, high = inner
@@ -291,13 +290,21 @@ def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
     return max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
 
 
-def _at_origins(layout: Layout, problem: Problem, feature: int, formula: Formula) -> np.ndarray:
-    """A derived feature at the row of each distance; NaN if that leaves a part open."""
+def _kept_values(layout: Layout, problem: Problem, feature: int, formula: Formula) -> np.ndarray:
+    """The values of a derived feature that stay reachable, however near a threshold they are.
+
+    They are its value at the row of each distance, which is NaN if that leaves a part open, and the
+    0 of a product or ratio, which one part at 0 gives whatever the other is.
+    """
     low, high = allowed_extent(problem)
     x = np.tile(np.where(low == high, low, np.nan), (len(layout.distances), 1))
     for row, term in zip(x, layout.distances, strict=True):
         row[term.features] = term.origin
-    return np.unique(layout.kinds.stored(feature, computed(formula, x, layout.kinds)))
+    values = layout.kinds.stored(feature, computed(formula, x, layout.kinds))
+    kinds = [part.kind if isinstance(part, Compound) else None for part in formula.parts]
+    if kinds in ([PRODUCT], [QUOTIENT]) and feature not in layout.tolerances.copies:
+        values = np.append(values, layout.kinds.stored(feature, np.array([formula.constant])))
+    return np.unique(values)
 
 
 def _moved_inwards(

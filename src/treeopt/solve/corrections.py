@@ -112,7 +112,7 @@ class Corrections:
             self.problem = self.problem._replace(cells=cells._replace(low=low, high=high))
             return
         values, sizes = row_values(self.problem, point)
-        row = min(tie.rows, key=lambda own: values[own] / (sizes[own] or 1.0))
+        row = min(tie.rows, key=lambda own: values[own])  # the nearer end of the cell
         # Where all parts are 0, so is the size. A move that the solver has ignored then grows.
         ranges = whole_ranges(self.problem)
         least = min(SUM_ROUNDING * (ranges.high[row] - ranges.low[row]), tie.rounding)
