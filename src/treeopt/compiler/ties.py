@@ -118,12 +118,16 @@ def tying(
     is_read |= feature in layout.held and not formula.features.issubset(layout.held)
     if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
+        # A cell of one float32 value, such as a row's own, stands for all that round to it.
+        if (room := share * np.where(is_open & (low == high), np.abs(low), 0.0)).any():
+            limits = [Formula({feature: 1.0, CellValues(feature, r): 1.0}) for r in (-room, room)]
     else:
         margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
         inner = _moved_inwards(layout, feature, low, high, is_open, margin)
         if margin and len(at := _kept_values(layout, problem, feature, formula)[:, None]):
             at = np.where((low <= at) & (at <= high), at, np.nan)
-            inner = np.fmin(inner[0], np.fmin.reduce(at)), np.fmax(inner[1], np.fmax.reduce(at))
+            below, above = at - share * np.abs(at), at + share * np.abs(at)
+            inner = np.fmin.reduce([inner[0], *below]), np.fmax.reduce([inner[1], *above])
         low, high = inner
         room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
         limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
