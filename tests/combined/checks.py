@@ -166,7 +166,9 @@ def allocate(case):
         inputs = checked(case, case.world.plain(plan.to_frame()).join(contexts))
         assert at_most(-worst(shared, -side, inputs).sum(), limit)
         assert sign * plan.value == close(worst(objective, sign, inputs).sum())
-        check_bound(case, plan.status, sign * plan.value, sign * plan.bound, rivals)
+        # Each row may fall short by a derived feature's margin, so the means are compared.
+        unit = sign * len(contexts)
+        check_bound(case, plan.status, plan.value / unit, plan.bound / unit, rivals / len(contexts))
 
 
 def alternatives(case):

@@ -357,6 +357,25 @@ def test_sums_differences_products_and_ratios_are_found(dtype):
     assert set(found) - set(relations(d)) == {"m = e * f"}
 
 
+@pytest.mark.parametrize("step", [None, 0])
+@pytest.mark.parametrize("computed_in", ["float32", "float64"])
+@pytest.mark.parametrize("formula", ["a / b", "a + b"])
+def test_a_float32_derived_feature_can_stay_as_it_is_in_a_row(formula, computed_in, step):
+    parts = pd.DataFrame(np.random.default_rng(0).uniform(1, 5, (200, 3)), columns=[*"abc"])
+    data = parts.astype(computed_in).eval(f"d = {formula}").astype("float32")
+    model = MODELS["lightgbm"]().fit(data, 9 * data.c + data.d)
+    level = np.median(model.predict(data))
+    rows = data[model.predict(data) < level][:6]
+    assert (model.predict(rows.assign(c=data.c.max())) >= level).all()
+    target, options = prediction(model) >= level, {"data": data, "step": step, "progress": False}
+    for constraints in [], [f("c") + f("d") <= 100]:
+        advice = treeopt.counterfactuals(
+            model, rows, target, norm=0, constraints=constraints, **options
+        )
+        assert (advice.distance == 1).all()
+        assert advice[[*"abd"]].astype("float32").equals(rows[[*"abd"]])
+
+
 def test_dummy_columns_are_one_category():
     random = np.random.default_rng(0)
     raw = pd.DataFrame(

@@ -116,11 +116,16 @@ def tying(
     is_read = has_slope(problem)[feature] or feature in layout.derived_parts
     # A context gives a value, and not just a cell, that the other parts must make up.
     is_read |= feature in layout.held and not formula.features.issubset(layout.held)
+    # In float32, a row's own value is its parts' formula only to within rounding.
+    measured, origins = layout.origin
+    is_origin = is_open & (low == high) & np.isin(low, origins[measured == feature])
+    stay = share * size * is_origin
     if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
-        # A cell of one float32 value, such as a row's own, stands for all that round to it.
-        if (room := share * np.where(is_open & (low == high), np.abs(low), 0.0)).any():
-            limits = [Formula({feature: 1.0, CellValues(feature, r): 1.0}) for r in (-room, room)]
+        if stay.any():
+            limits = [
+                Formula({feature: 1.0, CellValues(feature, own): 1.0}) for own in (-stay, stay)
+            ]
     else:
         margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
         inner = _moved_inwards(layout, feature, low, high, is_open, margin)
@@ -130,6 +135,7 @@ def tying(
             inner = np.fmin.reduce([inner[0], *below]), np.fmax.reduce([inner[1], *above])
         low, high = inner
         room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
+        room = np.maximum(room, stay)
         limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
         limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
     formulas = []
@@ -167,12 +173,13 @@ def recomputed(
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
         cell = locate(cells, np.array(feature), value)
-        # A value that misses all cells only by rounding is at a bound, and is moved onto it.
+        # A value that misses a bound, or a cell of one value, only by rounding is moved onto it.
         nearest = np.clip(
             layout.kinds.nearest(feature, value), cells.low[chosen], cells.high[chosen]
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
-        is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
+        is_one_value = cells.low[chosen] == cells.high[chosen]
+        is_near = (~is_exact | is_one_value) & (np.abs(nearest - value) <= rounding)
         # Only a feature that must take one of some values may cross a threshold to get there.
         own = slice(*cells.start[feature : feature + 2])
         is_moved = is_near & (nearest != value) & (cells.low[own] < cells.high[own]).any()
