@@ -120,21 +120,28 @@ class Boxes(NamedTuple):
         if part.kind == MAXIMUM:
             return reduce(self._greater, operands)
         if part.kind == QUOTIENT:
-            return self._product(operands[0], self._curved(_NEGATED_INVERSE, operands[1]).times(-1))
+            floor = self._floor(part.formulas[1], operands[1])
+            inverse = self._curved(_NEGATED_INVERSE, operands[1], floor).times(-1)
+            return self._product(operands[0], inverse)
         if part.kind == PRODUCT:
             return self._product(*operands)
         assert part.curve is not None
-        floor = -math.inf
-        if part.curve.least > -math.inf and self._range(operands[0])[0].min(initial=math.inf) <= 0:
-            floor = self._floor(part.formulas[0])
-        return self._curved(part.curve, operands[0], floor)
+        if part.curve.least == -math.inf:
+            return self._curved(part.curve, operands[0])
+        return self._curved(part.curve, operands[0], self._floor(part.formulas[0], operands[0]))
 
-    def _floor(self, formula: Formula) -> Any:
-        """A bound below, term by term. A band around a chord can leave a logarithm's domain."""
+    def _floor(self, formula: Formula, form: Affine) -> Any:
+        """A bound below, term by term, if the band around a formula's chord reaches 0.
+
+        The band can leave the domain of a logarithm or an inverse, though the formula does not.
+        """
+        if (self._range(form)[0] > 0).all():
+            return -math.inf
         total: Any = formula.constant
         for part, coefficient in formula.parts.items():
             if isinstance(part, Compound) and part.curve is not None:
-                low, high = self._range(self.affine(part.formulas[0]))
+                low, high = self._range(operand := self.affine(part.formulas[0]))
+                low = np.fmax(low, self._floor(part.formulas[0], operand))
                 ends = part.curve(np.array([low, np.clip(0.0, low, high), high]))
             else:
                 ends = np.array(self._range(self._part(part)))
