@@ -365,15 +365,16 @@ def test_parts_that_are_all_0_do_not_pass_a_threshold_next_to_0(derived, solver)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_plan_takes_the_logarithm_of_a_square_over_a_wide_cell():
+@pytest.mark.parametrize("curve", [np.log, lambda x: -1 / x, lambda x: np.log(np.log(x))])
+def test_a_plan_takes_a_curve_of_a_square_over_a_wide_cell(curve):
     plan = treeopt.allocate(
-        np.log(A**2 + 1) + prediction(stumps("ac", (1, 0.5, 0, 1))),
+        curve(A**2 + 1) + prediction(stumps("ac", (1, 0.5, 0, 1))),
         pd.DataFrame({"c": [0, 1]}),
         bounds={"a": (1, 9)},
         integer=["a"],
         constraints=[total(A) <= 7],
     )
-    assert plan.value == pytest.approx(np.log(10 * 17) + 1)
+    assert plan.value == pytest.approx(curve(10) + curve(17) + 1)
 
 
 def single_grid(a, b, derive):
@@ -410,3 +411,15 @@ def test_a_context_of_0_puts_a_product_next_to_a_threshold(derived):
     options = {"bounds": {"b": (1, 3)}, "derived": {"d": derived}}
     frame = treeopt.optimize_many(model, {"a": [-1.0, 0.0, 9.0]}, **options)
     assert frame["value"].tolist() == [1, 1, 3]
+
+
+def test_a_float32_sum_passes_a_threshold_next_to_its_least_value():
+    rows = single_grid([0, 0.25], [0, 0.25, 0.5], lambda a, b: a + 0.3 * b)
+    result = treeopt.optimize(
+        prediction(stumps("abd", (2, 1e-35, 0, 1))) - A - B,
+        data=rows,
+        bounds={"d": (-1, 1)},
+        step=0.25,
+        derived={"d": A + 0.3 * B},
+    )
+    assert result.value == 0.75

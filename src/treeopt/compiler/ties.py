@@ -138,9 +138,10 @@ def tying(
         room = np.maximum(room, stay)
         limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
         limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
-    formulas = []
+    # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
+    formulas, is_needed = [], is_open.sum() > 1 or len(layout.tolerances.feature)
     for sign, limit, end in zip((1.0, -1.0), limits, (least, most), strict=True):
-        if isinstance(limit, Formula) or (limit != end).any() or len(layout.tolerances.feature):
+        if is_needed or isinstance(limit, Formula) or (limit != end).any():
             formulas.append(_beyond(layout, narrower, feature, formula, sign, limit))
     return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
 

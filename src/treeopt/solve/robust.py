@@ -270,9 +270,8 @@ class _RobustSearch:
             )
         if not len(features):
             policy = new.policies[row]
-            if (
-                self._followers.any
-            ):  # An aim doubles the ties, so it is kept for where it is needed.
+            # An aim doubles the ties, so it is kept for where it is needed.
+            if self._followers.any:
                 policy = adversary.aimed(policy, new.cell)
             return self._push(bound, node._replace(more=(*node.more, (row, policy))))
         # Each anchor with one feature taken from the other, and then each as it is.
