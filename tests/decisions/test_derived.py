@@ -12,6 +12,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 
 import treeopt
 from treeopt import feature as f
@@ -374,6 +375,16 @@ def test_a_float32_derived_feature_can_stay_as_it_is_in_a_row(formula, computed_
         )
         assert (advice.distance == 1).all()
         assert advice[[*"abd"]].astype("float32").equals(rows[[*"abd"]])
+
+
+def test_step_0_narrows_the_margin_also_beside_a_whole_part():
+    data = pd.DataFrame(itertools.product([1, 2, 3], [1.0, 1.5, 2.0]), columns=[*"ab"])
+    data = data.eval("d = a * b")
+    model = DecisionTreeRegressor().fit(data[["d"]], data.d)
+    is_high = prediction(model) >= 4
+    options = {"data": data, "derived": {"d": f("a") * f("b")}, "fixed": {"a": 3}, "step": 0}
+    result = treeopt.optimize(f("b"), "min", constraints=[is_high], **options)
+    assert result.x["d"] == pytest.approx(3.5, abs=1e-6)
 
 
 def test_dummy_columns_are_one_category():

@@ -283,11 +283,15 @@ def _is_single(layout: Layout, feature: int, formula: Formula) -> bool:
 
 def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
     """Whether some feature of a formula is chosen from an interval."""
+    return bool(_smooth_parts(layout, problem, formula))
+
+
+def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[int]:
     cells = problem.cells
     is_wide = np.logical_or.reduceat(problem.allowed & (cells.low < cells.high), cells.start[:-1])
     is_smooth = is_wide & ~layout.kinds.has_step
     is_smooth[layout.held] = False
-    return any(isinstance(part, int) and is_smooth[part] for part in formula.flat_parts())
+    return [part for part in formula.flat_parts() if isinstance(part, int) and is_smooth[part]]
 
 
 def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
@@ -295,7 +299,8 @@ def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
     low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
     least = FLOAT32_ROUNDING if _is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
     least *= max(abs(low), abs(high)) * 4
-    if layout.has_own_step[feature] or layout.has_own_step[list(formula.features)].all():
+    parts = _smooth_parts(layout, problem, formula)
+    if layout.has_own_step[feature] or layout.has_own_step[parts].all():
         return least
     inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
     inner = inner[np.isfinite(inner)]
