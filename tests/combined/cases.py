@@ -47,7 +47,7 @@ class Inputs:
 
     def __init__(self, world, rows, tolerance):
         self.rows, self._world, self._known = rows, world, {}
-        self._seen = rows
+        self._seen, self._tolerance = rows, tolerance
         for column, size in tolerance.items():
             values = _deviations(rows[column].to_numpy(), size, world)
             seen = self._seen.iloc[np.arange(len(self._seen)).repeat(values.shape[1])]
@@ -82,6 +82,21 @@ class Inputs:
                 moved = method(seen.assign(d=seen["d"] + margin), *arguments)
                 flags &= np.isclose(moved.reshape(flags.shape), values, rtol=1e-12, atol=0)
         return flags.any(axis=1)
+
+    def is_steady(self):
+        """Whether a b next to each row's own has the same extremes under the tolerance, in all
+        predictions so far. If not, two thresholds leave that b alone between them."""
+        flags = np.zeros(len(self.rows), bool)
+        for shift in -_SINGLE_MARGIN, _SINGLE_MARGIN:
+            b = (self.rows["b"] * (1 + shift)).clip(0.5, 2)
+            other = Inputs(self._world, self.rows.assign(b=b), self._tolerance)
+            is_same = (b != self.rows["b"]).to_numpy(copy=True)
+            for (method, arguments, scenario), values in self._known.items():
+                moved = other.predicted(method, *arguments, scenario=scenario)
+                for extreme in np.min, np.max:
+                    is_same &= np.isclose(extreme(moved, 1), extreme(values, 1), 1e-12, 0)
+            flags |= is_same
+        return flags
 
 
 def _deviations(x, size, world):
@@ -236,9 +251,9 @@ class Case:
     def is_rival(self, inputs, constraints=None):
         """Which inputs meet the constraints and must be searched, given what was evaluated."""
         flags = self.holds(inputs, constraints=constraints)
-        is_smooth = self.is_continuous and len(self.levels["b"]) > 1 and not self.tolerance
+        is_smooth = self.is_continuous and len(self.levels["b"]) > 1
         if is_smooth and self.world.relation in ("product", "ratio"):
-            flags &= inputs.is_clear()
+            flags &= inputs.is_steady() if self.tolerance else inputs.is_clear()
         return flags
 
     def feature(self, column=None):
