@@ -55,7 +55,7 @@ class SearchState:
         self._pool_bytes = min(_POOL_BYTES, 0.1 * memory_limit / run.threads)
         self._stops_at_input, self._threads = run.first_feasible, threading.local()
         n_trees, n_cells = len(self.standard.forest.score), len(self.problem.allowed)
-        per_cell = 0.1 * max(n_rows * n_scores / 8, 1)
+        per_cell = 0.1 * max(n_rows * max(n_scores, 4) / 8, 1)
         self.local_search_work = self._pause = 50 + 2 * n_trees + per_cell * n_cells
         self._local_search_credit = -self._pause
 
