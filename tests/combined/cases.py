@@ -28,7 +28,9 @@ import treeopt
 # between a feature and one derived from it, and other models have none, which leaves slivers.
 # LightGBM's thresholds are one float64 step up, which leaves slivers of a single number.
 _SLIVERS = np.r_[
-    1e-9, np.outer((-1.2, 1.2), 2.0 ** -np.arange(22, 27)).ravel(), 2.0 ** -np.arange(50, 54)
+    1e-9,
+    np.outer((-1.7, -1.2, 1.2, 1.7), 2.0 ** -np.arange(22, 27)).ravel(),
+    2.0 ** -np.arange(50, 54),
 ]
 # The share of its largest value by which `step=0` keeps a derived feature off thresholds.
 _MARGIN, _SINGLE_MARGIN = 4e-9, 1e-6
@@ -248,11 +250,16 @@ class Case:
             flags &= constraint.values(inputs, leniency).all(axis=1)
         return flags
 
+    @property
+    def has_margin(self):
+        """Whether d is kept off its thresholds, some of which lie at values of the grid."""
+        is_smooth = self.is_continuous and len(self.levels["b"]) > 1
+        return is_smooth and self.world.relation in ("product", "ratio")
+
     def is_rival(self, inputs, constraints=None):
         """Which inputs meet the constraints and must be searched, given what was evaluated."""
         flags = self.holds(inputs, constraints=constraints)
-        is_smooth = self.is_continuous and len(self.levels["b"]) > 1
-        if is_smooth and self.world.relation in ("product", "ratio"):
+        if self.has_margin:
             flags &= inputs.is_steady() if self.tolerance else inputs.is_clear()
         return flags
 

@@ -210,6 +210,11 @@ def profile(case):
     ]
     assert case.limit or np.any(cells, axis=0)[holds].all()
     rivals = [values[holds & cell.to_numpy()] for cell in cells]
+    if column == "b" and case.has_margin:  # In a sliver of b, d cannot keep off its thresholds.
+        is_sliver = (frame["high"] - frame["low"]).between(0, 1e-6, "neither")
+        rivals = [
+            own[:0] if is_thin else own for own, is_thin in zip(rivals, is_sliver, strict=True)
+        ]
     check_frame(case, frame, rows, objective, SIGNS[sense], rivals)
 
 

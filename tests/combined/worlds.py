@@ -133,7 +133,9 @@ class SingleWorld(World):
         table = super().as_fitted(rows)
         if self.is_array:
             return table.astype(np.float32)
-        return table.astype(dict.fromkeys(table.select_dtypes(float), np.float32))
+        # The column of a is whole, so its deviations are not rounded.
+        floats = table.select_dtypes(float).columns.drop(self.names["a"], errors="ignore")
+        return table.astype(dict.fromkeys(floats, np.float32))
 
 
 class TracedWorld(World):
