@@ -70,10 +70,14 @@ class Inputs:
             self._known[key] = method(seen, *arguments).reshape(len(self.rows), -1)
         return self._known[key]
 
-    def is_clear(self):
+    @property
+    def margin(self):
+        return _SINGLE_MARGIN if isinstance(self._world, SingleWorld) else _MARGIN
+
+    def is_clear(self, may_shift=True):
         """Whether a b next to each row's own gives all predictions so far, and keeps each d that
         they read its margin off the thresholds. If not, the row lies in a sliver."""
-        share = _SINGLE_MARGIN if isinstance(self._world, SingleWorld) else _MARGIN
+        share = self.margin
         shifts = 1 + share * np.r_[0, np.outer((-1, 1), 2.0 ** np.arange(-1, 6)).ravel()]
         rows = self.rows.iloc[np.arange(len(self.rows)).repeat(len(shifts))]
         rows = rows.assign(b=np.outer(self.rows["b"], shifts).ravel().clip(0.5, 2))
@@ -83,13 +87,13 @@ class Inputs:
             for margin in np.array((-1, 1)) * share * seen["d"].max():
                 moved = method(seen.assign(d=seen["d"] + margin), *arguments)
                 flags &= np.isclose(moved.reshape(flags.shape), values, rtol=1e-12, atol=0)
-        return flags.any(axis=1)
+        return flags.any(axis=1) if may_shift else flags[:, 0]
 
     def is_steady(self):
         """Whether a b next to each row's own has the same extremes under the tolerance, in all
         predictions so far. If not, two thresholds leave that b alone between them."""
         flags = np.zeros(len(self.rows), bool)
-        for shift in -_SINGLE_MARGIN, _SINGLE_MARGIN:
+        for shift in -32 * self.margin, 32 * self.margin:
             b = (self.rows["b"] * (1 + shift)).clip(0.5, 2)
             other = Inputs(self._world, self.rows.assign(b=b), self._tolerance)
             is_same = (b != self.rows["b"]).to_numpy(copy=True)

@@ -166,9 +166,10 @@ def allocate(case):
         inputs = checked(case, case.world.plain(plan.to_frame()).join(contexts))
         assert at_most(-worst(shared, -side, inputs).sum(), limit)
         assert sign * plan.value == close(worst(objective, sign, inputs).sum())
-        # Each row may fall short by a derived feature's margin, so the means are compared.
-        unit = sign * len(contexts)
-        check_bound(case, plan.status, plan.value / unit, plan.bound / unit, rivals / len(contexts))
+        # Each row may fall short by a derived feature's margin. Then the means are compared.
+        count = len(contexts) if case.has_margin else 1
+        unit = sign * count
+        check_bound(case, plan.status, plan.value / unit, plan.bound / unit, rivals / count)
 
 
 def alternatives(case):
@@ -210,11 +211,10 @@ def profile(case):
     ]
     assert case.limit or np.any(cells, axis=0)[holds].all()
     rivals = [values[holds & cell.to_numpy()] for cell in cells]
-    if column == "b" and case.has_margin:  # In a sliver of b, d cannot keep off its thresholds.
-        is_sliver = (frame["high"] - frame["low"]).between(0, 1e-6, "neither")
-        rivals = [
-            own[:0] if is_thin else own for own, is_thin in zip(rivals, is_sliver, strict=True)
-        ]
+    if column == "b" and case.has_margin:  # In a sliver, b cannot take d off a threshold.
+        is_clear = False if case.tolerance else case.grid.is_clear(may_shift=False)
+        for place in np.flatnonzero(frame["high"] - frame["low"] < 32 * case.grid.margin):
+            rivals[place] = values[holds & cells[place].to_numpy() & is_clear]
     check_frame(case, frame, rows, objective, SIGNS[sense], rivals)
 
 

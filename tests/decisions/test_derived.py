@@ -377,6 +377,29 @@ def test_a_float32_derived_feature_can_stay_as_it_is_in_a_row(formula, computed_
         assert advice[[*"abd"]].astype("float32").equals(rows[[*"abd"]])
 
 
+def test_a_float32_ratio_of_wide_range_does_not_stay_while_its_part_moves():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"a": random.uniform(1, 1000, 99), "b": np.geomspace(0.001, 1000, 99)})
+    data = data.astype("float32").eval("d = a / b")
+    row = data[90:91]
+    model = DecisionTreeRegressor().fit(pd.concat([row, row * [1.01, 1, 1]]), [0, 1])
+    options = {"data": data, "derived": {"d": f("a") / f("b")}, "norm": 0, "immutable": ["b"]}
+    advice = treeopt.counterfactuals(model, row, prediction(model) >= 1, **options).iloc[0]
+    assert advice.distance == 2
+    assert advice.d == pytest.approx(advice.a / advice.b, rel=2**-21)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("curve", "low"), [(np.exp, -12), (np.expm1, -12), (np.sqrt, 0)])
+def test_a_float32_curve_reaches_its_lowest_end(curve, low):
+    data = pd.DataFrame({"a": np.linspace(low, 12, 25)}, dtype="float32")
+    data["e"] = curve(data.a)
+    model = DecisionTreeRegressor().fit(data[["e"]], data.a > 5)
+    options = {"data": data, "derived": {"e": curve(f("a"))}, "bounds": {"a": (low, 12)}}
+    result = treeopt.optimize(f("a") + prediction(model), "min", **options)
+    assert result.x["a"] == pytest.approx(low, abs=1e-5)
+
+
 def test_step_0_narrows_the_margin_also_beside_a_whole_part():
     data = pd.DataFrame(itertools.product([1, 2, 3], [1.0, 1.5, 2.0]), columns=[*"ab"])
     data = data.eval("d = a * b")

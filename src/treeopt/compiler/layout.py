@@ -62,7 +62,7 @@ class Layout:
         )
         self.held = [i for i in map(self.space.find, limits.held) if i is not None]
         copied = (*self.tolerances.feature.tolist(), *(index for index, _ in resolver.pins))
-        self._originals = (*range(len(self.space.names)), *copied)
+        self.originals = (*range(len(self.space.names)), *copied)
         self._bases = _score_bases(self.outputs)
         self.sources = list(self._bases)
         _check_size(self._bases)
@@ -97,7 +97,7 @@ class Layout:
 
     def name_of(self, feature: int) -> Hashable:
         """The name of a feature, or of the one that it is a copy of."""
-        return self.space.names[self._originals[feature]]
+        return self.space.names[self.originals[feature]]
 
     def lay_out(self) -> None:
         """Cut the cells, and find the trees on them."""

@@ -116,10 +116,11 @@ def tying(
     is_read = has_slope(problem)[feature] or feature in layout.derived_parts
     # A context gives a value, and not just a cell, that the other parts must make up.
     is_read |= feature in layout.held and not formula.features.issubset(layout.held)
-    # In float32, a row's own value is its parts' formula only to within rounding.
-    measured, origins = layout.origin
-    is_origin = is_open & (low == high) & np.isin(low, origins[measured == feature])
-    stay = share * size * is_origin
+    at_rows, stay = _at_rows(layout, problem), np.zeros(len(low))
+    if share:  # In float32, a row's own value is its parts' formula only to within rounding.
+        is_origin = is_open & (low == high) & (low == at_rows[:, [feature]])
+        by_row = _rounding_at(feature, formula, at_rows)[:, None]
+        stay = np.where(is_origin, by_row, 0.0).max(axis=0, initial=0.0)
     if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
         limits: list[Any] = [Formula({feature: 1.0})] * 2
         if stay.any():
@@ -129,7 +130,7 @@ def tying(
     else:
         margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
         inner = _moved_inwards(layout, feature, low, high, is_open, margin)
-        if margin and len(at := _kept_values(layout, problem, feature, formula)[:, None]):
+        if margin and len(at := _kept_values(layout, feature, formula, at_rows)[:, None]):
             at = np.where((low <= at) & (at <= high), at, np.nan)
             below, above = at - share * np.abs(at), at + share * np.abs(at)
             inner = np.fmin.reduce([inner[0], *below]), np.fmax.reduce([inner[1], *above])
@@ -179,8 +180,10 @@ def recomputed(
             layout.kinds.nearest(feature, value), cells.low[chosen], cells.high[chosen]
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
-        is_one_value = cells.low[chosen] == cells.high[chosen]
-        is_near = (~is_exact | is_one_value) & (np.abs(nearest - value) <= rounding)
+        is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
+        if _is_single(layout, feature, formula):
+            is_rounded = np.abs(nearest - value) <= 2 * _rounding_at(feature, formula, points.x)
+            is_near |= is_rounded & (cells.low[chosen] == cells.high[chosen])
         # Only a feature that must take one of some values may cross a threshold to get there.
         own = slice(*cells.start[feature : feature + 2])
         is_moved = is_near & (nearest != value) & (cells.low[own] < cells.high[own]).any()
@@ -299,25 +302,36 @@ def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) ->
     low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
     least = FLOAT32_ROUNDING if _is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
     least *= max(abs(low), abs(high)) * 4
-    parts = _smooth_parts(layout, problem, formula)
-    if layout.has_own_step[feature] or layout.has_own_step[parts].all():
+    own = layout.originals[feature]  # A deviation or a scenario keeps off as far as its feature.
+    parts = _smooth_parts(layout, problem, layout.derived.get(own, formula))
+    if layout.has_own_step[own] or layout.has_own_step[parts].all():
         return least
     inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
     inner = inner[np.isfinite(inner)]
     return max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
 
 
-def _kept_values(layout: Layout, problem: Problem, feature: int, formula: Formula) -> np.ndarray:
-    """The values of a derived feature that stay reachable, however near a threshold they are.
-
-    They are its value at the row of each distance, which is NaN if that leaves a part open, and the
-    0 of a product or ratio, which one part at 0 gives whatever the other is.
-    """
+def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
+    """The input at the row of each distance, with NaN for the features that it leaves open."""
     low, high = allowed_extent(problem)
     x = np.tile(np.where(low == high, low, np.nan), (len(layout.distances), 1))
     for row, term in zip(x, layout.distances, strict=True):
         row[term.features] = term.origin
-    values = layout.kinds.stored(feature, computed(formula, x, layout.kinds))
+    return x
+
+
+def _rounding_at(feature: int, formula: Formula, x: np.ndarray) -> np.ndarray:
+    """How far float32 can move a derived feature from its formula, at each of some inputs."""
+    return FLOAT32_ROUNDING * np.fmax(Evaluator(x).measure(formula)[1], np.abs(x[:, feature]))
+
+
+def _kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.ndarray) -> np.ndarray:
+    """The values of a derived feature that stay reachable, however near a threshold they are.
+
+    They are its values at the distances' rows, and the 0 of a product or ratio, which one part at 0
+    gives whatever the other is.
+    """
+    values = layout.kinds.stored(feature, computed(formula, at_rows, layout.kinds))
     kinds = [part.kind if isinstance(part, Compound) else None for part in formula.parts]
     if kinds in ([PRODUCT], [QUOTIENT]) and feature not in layout.tolerances.copies:
         values = np.append(values, layout.kinds.stored(feature, np.array([formula.constant])))
@@ -354,7 +368,11 @@ def _beyond(
     if not rest and isinstance(part, Compound):
         own = sign * math.copysign(1.0, coefficient)
         if part.curve and part.curve.function in INVERSES and not isinstance(limit, Formula):
-            inner = INVERSES[part.curve.function]((limit - formula.constant) / coefficient)
+            # Rounding may have taken a limit below all values of a root or an exponential.
+            low = _span(layout, problem, feature, part.formulas[0])[0]
+            floor = part.curve(np.array([max(low - FLOAT32_ROUNDING * abs(low), part.curve.least)]))
+            reached = np.fmax((limit - formula.constant) / coefficient, floor)
+            inner = INVERSES[part.curve.function](reached)
             return _beyond(layout, problem, feature, part.formulas[0], own, inner)
         if part.kind == QUOTIENT:
             top, bottom = part.formulas
