@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.tree import DecisionTreeRegressor
 from support.grid_oracle import KINDS, Interrupting, grid
+from support.noise_models import wide_model
 
 import treeopt
 from treeopt import feature
@@ -132,6 +133,25 @@ def test_a_step_holds_and_a_priced_feature_keeps_off_the_thresholds():
     assert [result.x[0] for result in stepped] == [4, 7, 1]
     assert len({result.evaluate(tree) for result in close}) == 6
     assert all(result.x[0] == round(result.x[0], 4) for result in close)
+
+
+class HastyAtFirst:
+    """The search, which gives only the first problem a node limit."""
+
+    name, node_limit = "search", 1
+
+    def prepare(self, problem):
+        limit, self.node_limit = self.node_limit, None
+        return treeopt.Search(node_limit=limit).prepare(problem)
+
+
+@pytest.mark.parametrize(("sense", "sign"), [("max", 1), ("min", -1)])
+def test_a_later_answer_that_beats_an_unproved_one_takes_its_bound(sense, sign):
+    model = wide_model(15)[0]
+    first = treeopt.optimize(model, sense, solver=HastyAtFirst(), threads=1)
+    found = treeopt.alternatives(model, sense, k=2, solver=HastyAtFirst(), threads=1)
+    assert sign * found[0].value > sign * found[1].value == sign * first.value
+    assert (found[0].bound, found[0].status) == (first.bound, "node_limit")
 
 
 def test_ctrl_c_and_the_time_limit_keep_what_is_found():

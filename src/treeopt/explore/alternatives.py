@@ -10,7 +10,7 @@ from treeopt.core.run import Status
 from treeopt.explore.differences import exclusions, read_rule
 from treeopt.explore.frames import PRINT_PREFIX, results_frame
 from treeopt.explore.series import Series
-from treeopt.solve.options import Options
+from treeopt.solve.options import Options, sense_sign
 from treeopt.solve.prepared import PreparedTask
 from treeopt.solve.result import Result
 from treeopt.solve.task import read_statement
@@ -88,6 +88,7 @@ def alternatives(
         On Ctrl-C. Its `result` is the list so far.
     """
     series, found = Series(options), Alternatives()
+    sign = sense_sign(sense or "max")
     k, min_features = as_count(k, "k"), as_count(min_features, "min_features")
     with series.working():
         statement = read_statement(objective, sense, **series.arguments)
@@ -106,12 +107,20 @@ def alternatives(
                 answer = answer._replace(
                     bound=sorted((answer.value, answer.bound, found[-1].bound))[1]
                 )
+            if beaten := _first_beaten(found, answer.value, sign):
+                # It will be listed before that answer, and so needs a bound on the same inputs.
+                answer = answer._replace(bound=beaten.bound, status=beaten.status)
             if others.exclude(answer):
                 found.append(series.result(prepared, answer, began))
             if len(found) == k or series.is_stopped:
                 break
             prepared = PreparedTask(others.task(), series.solver)
-    # A solve that stops at a gap can be beaten by a later one.
-    found.sort(key=lambda result: result.value, reverse=sense != "min")
+    found.sort(key=lambda result: -sign * result.value)
     found.status = series.status
     return series.finish(found)
+
+
+def _first_beaten(found: list[Result], value: float, sign: float) -> Result | None:
+    """The first answer that stopped at a gap or a limit, and is worse than this value."""
+    unproved = (result for result in found if result.status != Status.OPTIMAL)
+    return next((result for result in unproved if sign * result.value < sign * value), None)
