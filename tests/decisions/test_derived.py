@@ -390,7 +390,17 @@ def test_a_float32_ratio_of_wide_range_does_not_stay_while_its_part_moves():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("curve", "low"), [(np.exp, -12), (np.expm1, -12), (np.sqrt, 0)])
+@pytest.mark.parametrize(
+    ("curve", "low"),
+    [
+        (np.exp, -12),
+        (np.exp, -800),
+        (np.expm1, -12),
+        (np.expm1, -30),
+        (np.expm1, -40),
+        (np.sqrt, 0),
+    ],
+)
 def test_a_float32_curve_reaches_its_lowest_end(curve, low):
     data = pd.DataFrame({"a": np.linspace(low, 12, 25)}, dtype="float32")
     data["e"] = curve(data.a)
@@ -398,6 +408,15 @@ def test_a_float32_curve_reaches_its_lowest_end(curve, low):
     options = {"data": data, "derived": {"e": curve(f("a"))}, "bounds": {"a": (low, 12)}}
     result = treeopt.optimize(f("a") + prediction(model), "min", **options)
     assert result.x["a"] == pytest.approx(low, abs=1e-5)
+
+
+def test_a_cell_below_all_values_of_a_float32_curve_stays_out_of_reach():
+    data = pd.DataFrame({"a": np.arange(-3, 21)}, dtype="float32")
+    data["e"] = np.exp(data.a)
+    model = DecisionTreeRegressor().fit(data[["e"]], np.where(data.a < 0, 9, data.a > 10))
+    options = {"data": data, "derived": {"e": np.exp(f("a"))}, "bounds": {"a": (0, 20)}}
+    result = treeopt.optimize(model, step=0, **options)
+    assert (result.status, result.value) == ("optimal", 1)
 
 
 def test_step_0_narrows_the_margin_also_beside_a_whole_part():

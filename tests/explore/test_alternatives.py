@@ -169,6 +169,7 @@ def test_ctrl_c_and_the_time_limit_keep_what_is_found():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ({"sense": np.zeros((3, 2))}, treeopt.InputError, "`sense`"),
         ({"k": 0}, treeopt.InputError, "`k`"),
         ({"min_distance": 20}, treeopt.InputError, "own units"),
         ({"min_features": 2, "features": ["a"]}, treeopt.InputError, "only 1"),

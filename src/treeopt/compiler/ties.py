@@ -5,33 +5,30 @@ two rows keep its formula between the ends of its cell, and its value is compute
 """
 
 import math
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treeopt.compiler.curves import INVERSES
+from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at
 from treeopt.compiler.formulas import (
     CellValues,
     Compound,
-    Evaluator,
     Formula,
     Membership,
     compound,
     summed,
 )
 from treeopt.compiler.grid import on_grid
-from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
-from treeopt.errors import InputError
 from treeopt.problem.cells import allowed_extent, finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
-from treeopt.problem.operations import PRODUCT, QUOTIENT, apply
-from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
+from treeopt.problem.operations import PRODUCT, QUOTIENT, Curve
+from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Points, Problem
 
 _KEPT_OFF = 10.0**-WRITTEN_DIGITS
@@ -97,8 +94,8 @@ def tying(
     layout: Layout, problem: Problem, feature: int, formula: Formula, keeps_off: bool
 ) -> tuple[Problem | None, list[Formula], float]:
     """The problem without values that a derived feature cannot take; its ties; their rounding."""
-    least, most = _span(layout, problem, feature, formula)
-    share = FLOAT32_ROUNDING * _is_single(layout, feature, formula)
+    least, most = finite_span(layout, problem, feature, formula)
+    share = FLOAT32_ROUNDING * is_single(layout, feature, formula)
     size = max(abs(least), abs(most))
     if layout.kinds.float32[[*formula.features]].any():
         # The parts end where they are stored, but steps and policies reach their exact ends.
@@ -110,57 +107,61 @@ def tying(
     every = np.arange(ends.shape[1])
     if (narrower := narrowed(problem, *layout.kinds.snap(every, *ends))) is None:
         return None, [], rounding
-    own = slice(*problem.cells.start[feature : feature + 2])
-    low, high = narrower.cells.low[own], narrower.cells.high[own]
-    is_open = narrower.allowed[own] & ~np.isnan(low)
-    is_read = has_slope(problem)[feature] or feature in layout.derived_parts
-    # A context gives a value, and not just a cell, that the other parts must make up.
-    is_read |= feature in layout.held and not formula.features.issubset(layout.held)
-    at_rows, stay = _at_rows(layout, problem), np.zeros(len(low))
-    if share:  # In float32, a row's own value is its parts' formula only to within rounding.
-        is_origin = is_open & (low == high) & (low == at_rows[:, [feature]])
-        by_row = _rounding_at(feature, formula, at_rows)[:, None]
-        stay = np.where(is_origin, by_row, 0.0).max(axis=0, initial=0.0)
-    if is_read or layout.has_own_step[feature] & layout.kinds.has_step[feature]:
-        limits: list[Any] = [Formula({feature: 1.0})] * 2
-        if stay.any():
-            limits = [
-                Formula({feature: 1.0, CellValues(feature, own): 1.0}) for own in (-stay, stay)
-            ]
+    at_rows = _at_rows(layout, problem)
+    room = _room_at_rows(layout, narrower, feature, formula, at_rows)
+    limits: list[Any]
+    if _needs_own_value(layout, problem, feature, formula):
+        value = Formula({feature: 1.0})
+        limits = [
+            summed([value, _as_formula(feature, own)]) if room.any() else value
+            for own in (-room, room)
+        ]
     else:
-        margin = _margin(layout, narrower, feature, formula) if keeps_off else 0.0
-        inner = _moved_inwards(layout, feature, low, high, is_open, margin)
-        if margin and len(at := _kept_values(layout, feature, formula, at_rows)[:, None]):
-            at = np.where((low <= at) & (at <= high), at, np.nan)
-            below, above = at - share * np.abs(at), at + share * np.abs(at)
-            inner = np.fmin.reduce([inner[0], *below]), np.fmax.reduce([inner[1], *above])
-        low, high = inner
-        room = 0.0 if margin else share * np.where(is_open, np.fmax(np.abs(low), np.abs(high)), 0)
-        room = np.maximum(room, stay)
-        limits = [np.where(is_open, low - room, least), np.where(is_open, high + room, most)]
-        limits = [np.clip(limits[0], least, None), np.clip(limits[1], None, most)]
+        low, high = _allowed_ends(narrower, feature)
+        if margin := _margin(layout, narrower, feature, formula) if keeps_off else 0.0:
+            kept = _kept_values(layout, feature, formula, at_rows)
+            low, high = _moved_inwards(layout, feature, (low, high), margin, kept, share)
+        elif share:
+            room = np.fmax(room, share * np.fmax(np.abs(low), np.abs(high)))
+        limits = [np.fmax(low - room, least), np.fmin(high + room, most)]
+    n_allowed = np.count_nonzero(~np.isnan(_allowed_ends(narrower, feature)[0]))
     # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
-    formulas, is_needed = [], is_open.sum() > 1 or len(layout.tolerances.feature)
+    formulas, is_needed = [], n_allowed > 1 or len(layout.tolerances.feature)
     for sign, limit, end in zip((1.0, -1.0), limits, (least, most), strict=True):
         if is_needed or isinstance(limit, Formula) or (limit != end).any():
             formulas.append(_beyond(layout, narrower, feature, formula, sign, limit))
     return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
 
 
-def computed(formula: Formula, x: np.ndarray, kinds: Kinds) -> np.ndarray:
-    """A derived feature at inputs of shape (points, features), in the precision of its parts."""
-    dtype: Any = np.float32 if kinds.float32[list(formula.features)].all() else np.float64
-    total = np.zeros(len(x), dtype)
-    for part, coefficient in formula.parts.items():
-        if isinstance(part, Compound):
-            value = apply(part.kind, part.curve, [computed(own, x, kinds) for own in part.formulas])
-        else:
-            value = Evaluator(x).part(part)
-        # A third was written as a division, which rounds otherwise than a product does.
-        value, divisor = value.astype(dtype), 1 / coefficient
-        is_division = divisor.is_integer() and coefficient != round(coefficient, 6)
-        total += value / dtype(divisor) if is_division else dtype(coefficient) * value
-    return (total + dtype(formula.constant)).astype(np.float64)
+def _allowed_ends(problem: Problem, feature: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of a feature's cells; NaN for those that are missing or ruled out."""
+    cells, own = problem.cells, slice(*problem.cells.start[feature : feature + 2])
+    low, high = np.where(problem.allowed[own], [cells.low[own], cells.high[own]], np.nan)
+    return low, high
+
+
+def _needs_own_value(layout: Layout, problem: Problem, feature: int, formula: Formula) -> bool:
+    """Whether more than the cell of a derived feature matters."""
+    is_read = has_slope(problem)[feature] or feature in layout.derived_parts
+    # A context gives a value, and not just a cell, that the other parts must make up.
+    is_given = feature in layout.held and not formula.features.issubset(layout.held)
+    has_step = layout.has_own_step[feature] & layout.kinds.has_step[feature]
+    return bool(is_read or is_given or has_step)
+
+
+def _room_at_rows(
+    layout: Layout, problem: Problem, feature: int, formula: Formula, at_rows: np.ndarray
+) -> np.ndarray:
+    """By cell, how far the formula may miss it if it is just the value of a distance's row.
+
+    In float32, a row's own value is its parts' formula only to within rounding.
+    """
+    low, high = _allowed_ends(problem, feature)
+    if not is_single(layout, feature, formula):
+        return np.zeros(len(low))
+    is_origin = (low == high) & (low == at_rows[:, [feature]])
+    by_row = rounding_at(feature, formula, at_rows)[:, None]
+    return np.where(is_origin, by_row, 0.0).max(axis=0, initial=0.0)
 
 
 def recomputed(
@@ -181,8 +182,8 @@ def recomputed(
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
         is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
-        if _is_single(layout, feature, formula):
-            is_rounded = np.abs(nearest - value) <= 2 * _rounding_at(feature, formula, points.x)
+        if is_single(layout, feature, formula):
+            is_rounded = np.abs(nearest - value) <= 2 * rounding_at(feature, formula, points.x)
             is_near |= is_rounded & (cells.low[chosen] == cells.high[chosen])
         # Only a feature that must take one of some values may cross a threshold to get there.
         own = slice(*cells.start[feature : feature + 2])
@@ -202,88 +203,6 @@ def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarr
     return thresholds.searchsorted(first) != thresholds.searchsorted(second)
 
 
-def span_of(layout: Layout, feature: int, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:
-    """Bounds on a derived feature while each of its parts lies from `low` to `high`."""
-    formula, cells, own = layout.derived[feature], layout.cells, layout.cell_feature
-    if np.isnan(low[list(formula.features)]).any():
-        return math.nan, math.nan
-    is_cut = ~cells.categorical[own] & ~np.isnan(cells.low)
-    is_met = (cells.high >= low[own]) & (cells.low <= high[own])
-    allowed = is_met | ~np.logical_or.reduceat(is_met, cells.start[:-1])[own]
-    ends = (np.where(is_cut, end[own], cells.low) for end in (low, high))
-    cells = cells._replace(low=next(ends), high=next(ends))
-    rows = formula_rows(layout, [formula])
-    ranges = whole_ranges(Problem(cells, allowed, layout.splits, layout.forest, rows))
-    return ranges.low[0], ranges.high[0]
-
-
-def _span(layout: Layout, problem: Problem, feature: int, formula: Formula) -> tuple[float, float]:
-    """Bounds on a derived feature's formula, which must be finite for all allowed inputs."""
-    numbers = ~np.isnan(problem.cells.low) | problem.cells.categorical[layout.cell_feature]
-    has_number = np.logical_or.reduceat(problem.allowed & numbers, problem.cells.start[:-1])
-    if not has_number[list(formula.features)].all():
-        return 0.0, 0.0
-    allowed = problem.allowed & (numbers | ~has_number[layout.cell_feature])
-    rows = formula_rows(layout, [formula])
-    earlier = _earlier_rows(layout, feature, formula)
-    ends = np.full((2, len(rows.constant)), [[-np.inf], [np.inf]])
-    for row, index in earlier.items():  # A total may keep off 0 though each of its parts does not.
-        is_own = allowed & numbers & (layout.cell_feature == index)
-        if is_own.any():
-            ends[:, row] = problem.cells.low[is_own].min(), problem.cells.high[is_own].max()
-    ranges = Ranges(problem._replace(allowed=allowed, rows=rows), Graph(rows, {}), *ends.tolist())
-    name = layout.name_of(feature)
-    for operation in rows.operations:
-        row, curve = operation.operands[-1], operation.curve
-        low, high = ranges.low[row], ranges.high[row]
-        if operation.kind == QUOTIENT and low <= 0 <= high:
-            fault, floor = f"the divisor of {operation.text} can be 0", 0.0
-        elif (
-            curve
-            and curve.least > -HUGE
-            and (low < curve.least or np.isinf(curve(np.array([low]))))
-        ):
-            fault, floor = f"{operation.text} is taken of numbers down to {low:g}", curve.least
-        else:
-            continue
-        # A deviation may pass the bounds, so those of a total do not keep it from 0.
-        is_total = row in earlier and earlier[row] < len(layout.space.names)
-        varied = [earlier[row]] if is_total else ranges.varied[row].tolist()
-        read = [layout.name_of(index) for index in varied]
-        cure = (
-            f"bounds={{{read[0]!r}: (low, None)}} with low above {floor:g}"
-            if len(read) == 1
-            else ""
-        )
-        raise InputError(
-            f"The derived feature {name!r} is not finite for some allowed inputs: {fault}. "
-            f"Rule those out with {cure or '`bounds`'}, or pass derived={{}}."
-        )
-    if not max(-ranges.low[0], ranges.high[0]) < math.sqrt(HUGE):
-        parts = ", ".join(repr(layout.name_of(index)) for index in sorted(formula.features))
-        raise InputError(
-            f"The derived feature {name!r} is not finite unless its parts are bounded. Pass "
-            f"`data`, or finite `bounds` for {parts}."
-        )
-    return ranges.low[0], ranges.high[0]
-
-
-def _earlier_rows(layout: Layout, feature: int, formula: Formula) -> dict[int, int]:
-    """The features that are derived before one, by the row of a formula that equals each."""
-    lowering, rows = Lowering(1), {}
-    lowering.write(0, formula)
-    for index in takewhile(lambda index: index != feature, layout.derived):
-        own = layout.derived[index]
-        if (row := 0 if own.key == formula.key else lowering.row_of(own)) is not None:
-            rows[row] = index
-    return rows
-
-
-def _is_single(layout: Layout, feature: int, formula: Formula) -> bool:
-    """Whether a derived feature is computed or stored in float32."""
-    return bool(layout.kinds.float32[feature] or layout.kinds.float32[[*formula.features]].all())
-
-
 def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
     """Whether some feature of a formula is chosen from an interval."""
     return bool(_smooth_parts(layout, problem, formula))
@@ -300,7 +219,7 @@ def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[in
 def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
     """A share of the range of a feature's thresholds. With `step=0`, only its rounding."""
     low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
-    least = FLOAT32_ROUNDING if _is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
+    least = FLOAT32_ROUNDING if is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
     least *= max(abs(low), abs(high)) * 4
     own = layout.originals[feature]  # A deviation or a scenario keeps off as far as its feature.
     parts = _smooth_parts(layout, problem, layout.derived.get(own, formula))
@@ -320,11 +239,6 @@ def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
     return x
 
 
-def _rounding_at(feature: int, formula: Formula, x: np.ndarray) -> np.ndarray:
-    """How far float32 can move a derived feature from its formula, at each of some inputs."""
-    return FLOAT32_ROUNDING * np.fmax(Evaluator(x).measure(formula)[1], np.abs(x[:, feature]))
-
-
 def _kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.ndarray) -> np.ndarray:
     """The values of a derived feature that stay reachable, however near a threshold they are.
 
@@ -341,19 +255,24 @@ def _kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.nda
 def _moved_inwards(
     layout: Layout,
     feature: int,
-    low: np.ndarray,
-    high: np.ndarray,
-    is_open: np.ndarray,
+    ends: tuple[np.ndarray, np.ndarray],
     margin: float,
+    kept: np.ndarray,
+    share: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The cells' ends, of which those that are thresholds move by up to the margin."""
-    own = slice(*layout.cells.start[feature : feature + 2])
+    """The cells' ends, of which those that are thresholds move by up to the margin.
+
+    The `kept` values stay in their cells, with this share of their size on either side.
+    """
+    (low, high), own = ends, slice(*layout.cells.start[feature : feature + 2])
     whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
-    by = np.fmin(margin, np.subtract(high, low, np.zeros(len(low)), where=is_open) / 4)
-    has_next = np.append(~np.isnan(whole_low[1:]), False)
-    has_previous = np.arange(len(low)) > 0
-    return low + by * (has_previous & (low == whole_low)), high - by * (
-        has_next & (high == whole_high)
+    by = np.fmin(margin, (high - low) / 4)
+    moves_low = (np.arange(len(low)) > 0) & (low == whole_low)
+    moves_high = np.append(~np.isnan(whole_low[1:]), False) & (high == whole_high)
+    at = np.where((low <= kept[:, None]) & (kept[:, None] <= high), kept[:, None], np.nan)
+    return (
+        np.fmin.reduce([low + by * moves_low, *(at - share * np.abs(at))]),
+        np.fmax.reduce([high - by * moves_high, *(at + share * np.abs(at))]),
     )
 
 
@@ -368,19 +287,29 @@ def _beyond(
     if not rest and isinstance(part, Compound):
         own = sign * math.copysign(1.0, coefficient)
         if part.curve and part.curve.function in INVERSES and not isinstance(limit, Formula):
-            # Rounding may have taken a limit below all values of a root or an exponential.
-            low = _span(layout, problem, feature, part.formulas[0])[0]
-            floor = part.curve(np.array([max(low - FLOAT32_ROUNDING * abs(low), part.curve.least)]))
-            reached = np.fmax((limit - formula.constant) / coefficient, floor)
-            inner = INVERSES[part.curve.function](reached)
+            low = finite_span(layout, problem, feature, part.formulas[0])[0]
+            inner = _inverted(part.curve, (limit - formula.constant) / coefficient, low)
             return _beyond(layout, problem, feature, part.formulas[0], own, inner)
         if part.kind == QUOTIENT:
             top, bottom = part.formulas
-            own *= math.copysign(1.0, sum(_span(layout, problem, feature, bottom)))
+            own *= math.copysign(1.0, sum(finite_span(layout, problem, feature, bottom)))
             ratio = summed([_as_formula(feature, limit), Formula({}, -formula.constant)])
             times = compound(PRODUCT, ratio.times(1 / coefficient), bottom)
             return summed([top, times.times(-1.0)]).times(own)
     return summed([formula, _as_formula(feature, limit).times(-1.0)]).times(sign)
+
+
+def _inverted(curve: Curve, values: np.ndarray, low: float) -> np.ndarray:
+    """The operands at which a rising curve has these values, for an operand of at least `low`.
+
+    Rounding may have taken a value below all that the curve has there. That is given as `low` if
+    float32 can explain it, and otherwise as an operand that is out of reach.
+    """
+    floor = curve(np.array([low]))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        operands = np.where(values <= floor, low, INVERSES[curve.function](values))
+    is_unreached = values < floor - FLOAT32_ROUNDING * np.abs(floor)
+    return np.where(is_unreached, low - max(1.0, abs(low)), operands)
 
 
 def _as_formula(feature: int, limit: Any) -> Formula:

@@ -88,11 +88,10 @@ def alternatives(
         On Ctrl-C. Its `result` is the list so far.
     """
     series, found = Series(options), Alternatives()
-    sign = sense_sign(sense or "max")
     k, min_features = as_count(k, "k"), as_count(min_features, "min_features")
     with series.working():
         statement = read_statement(objective, sense, **series.arguments)
-        prepared = series.prepare(statement.task())
+        prepared, sign = series.prepare(statement.task()), sense_sign(statement.sense)
         rule = read_rule(prepared.task, min_distance, min_features, features)
         others = exclusions(statement, prepared.task, rule)
         while True:

@@ -15,6 +15,7 @@ from treeopt.problem.bounds import score_spans
 from treeopt.problem.cell_spans import cell_spans
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import with_ends
+from treeopt.problem.graph import extracted
 from treeopt.problem.operations import MAXIMUM, PRODUCT, Curve, Operation, change
 from treeopt.problem.structure import Problem, Rows
 
@@ -246,6 +247,12 @@ def whole_ranges(problem: Problem) -> Ranges:
     """The intervals with no regard to the constraints."""
     count = len(problem.rows.constant)
     return Ranges(problem, Graph(problem.rows, {}), [-math.inf] * count, [math.inf] * count)
+
+
+def row_span(problem: Problem, row: int) -> Span:
+    """One row's interval, with no regard to the constraints."""
+    ranges = whole_ranges(problem._replace(rows=extracted(problem.rows, [row])))
+    return ranges.low[0], ranges.high[0]
 
 
 def carried_errors(problem: Problem, errors: np.ndarray) -> np.ndarray:

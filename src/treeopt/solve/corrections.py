@@ -21,7 +21,7 @@ from treeopt.problem.edit import with_rows
 from treeopt.problem.forest import same_leaves
 from treeopt.problem.graph import is_nonlinear, support
 from treeopt.problem.polish import row_values
-from treeopt.problem.ranges import whole_ranges
+from treeopt.problem.ranges import row_span
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.answers import Checked
 from treeopt.solve.nonlinear.solver import best_in_cells
@@ -114,8 +114,7 @@ class Corrections:
         values, sizes = row_values(self.problem, point)
         row = min(tie.rows, key=lambda own: values[own])  # the nearer end of the cell
         # Where all parts are 0, so is the size. A move that the solver has ignored then grows.
-        ranges = whole_ranges(self.problem)
-        least = min(SUM_ROUNDING * (ranges.high[row] - ranges.low[row]), tie.rounding)
+        least = min(SUM_ROUNDING * float(np.ptp(row_span(self.problem, row))), tie.rounding)
         move = max(10 * NONLINEAR_TIE * sizes[row], least, 4 * self._moves.get((row, cell), 0.0))
         offset, self._moves[row, cell] = self.problem.rows.offset.copy(), move
         offset[row, cell] -= max(values[row], 0) + move

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from treeopt.compiler.derived import span_of
 from treeopt.compiler.formulas import Evaluator, Formula, Membership
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import LinkedScore
 from treeopt.compiler.rows import formula_rows
-from treeopt.compiler.ties import span_of
 from treeopt.problem.cells import cell_mask
 from treeopt.problem.graph import extracted, is_nonlinear
 from treeopt.problem.structure import Points, Problem, Softmax

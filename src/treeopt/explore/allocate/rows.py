@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeopt.compiler.derived import computed
 from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Part, Requirement
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import output_at
 from treeopt.compiler.presolve import apply_as_bounds
 from treeopt.compiler.rows import row_limit
-from treeopt.compiler.ties import computed
 from treeopt.errors import InputError, SolverError
 from treeopt.explore.allocate.affine import Affine, Boxes, features_of
 from treeopt.explore.allocate.pieces import Pieces

@@ -28,6 +28,14 @@ class Boxes(NamedTuple):
     literals: np.ndarray  # rising within a box; at most one per axis and side
 
 
+class Blocks(NamedTuple):
+    """A *block* is a tree's leaves or an axis's slots, of which one is chosen."""
+
+    start: np.ndarray  # (blocks + 1,) uint32: first column
+    of_column: np.ndarray  # (columns,) uint32
+    n_leaves: int
+
+
 def make_boxes(node: Node, forest: Forest) -> Boxes:
     axis_start = node.axes["slot"].astype(np.int32)
     slot_axis = np.repeat(np.arange(len(axis_start) - 1, dtype=np.int32), np.diff(axis_start))

@@ -88,7 +88,7 @@ class Iterate:
             )
         find_slacks(self._rows, self.point, self._slack[n_constraints:])
         self.bound = constant + lagrangian_bound(
-            relaxation.boxes,
+            relaxation.blocks,
             objective,
             self._rows,
             self.multiplier[n_constraints:],
@@ -159,11 +159,8 @@ class Iterate:
         return n_fixed + np.flatnonzero(is_useful)
 
     def _drop_slack_cuts(self) -> None:
-        n_fixed, n_dense, cuts = (
-            len(self._fixed),
-            len(self.relaxation.constraints),
-            self._useful_cuts(),
-        )
+        n_fixed, n_dense = len(self._fixed), len(self.relaxation.constraints)
+        cuts = self._useful_cuts()
         self._node_rows.keep(n_fixed - n_dense, cuts - n_dense)
         self.multiplier = np.append(self.multiplier[:n_fixed], self.multiplier[cuts])
         self._slack = np.append(self._slack[:n_fixed], self._slack[cuts])

@@ -1,10 +1,9 @@
 """The rows of one node, without the leaves that it rules out and the thresholds that it decides."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from treeopt.core.jit import lean_kernel, signed, subkernel
+from treeopt.search.cuts.boxes import Blocks
 from treeopt.search.cuts.rows import (
     COEFFICIENT,
     END,
@@ -17,14 +16,6 @@ from treeopt.search.cuts.rows import (
 from treeopt.search.node import unsigned
 
 _ONE = unsigned(1)
-
-
-class Blocks(NamedTuple):
-    """A *block* is a tree's leaves or an axis's slots, of which one is chosen."""
-
-    start: np.ndarray  # (blocks + 1,) uint32: first column
-    of_column: np.ndarray  # (columns,) uint32
-    n_leaves: int
 
 
 class NodeRows:

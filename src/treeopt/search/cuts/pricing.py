@@ -3,7 +3,7 @@
 import numpy as np
 
 from treeopt.core.jit import kernel, lean_kernel, signed, subkernel
-from treeopt.search.cuts.boxes import Boxes
+from treeopt.search.cuts.boxes import Blocks, Boxes
 from treeopt.search.cuts.rows import COEFFICIENT, END, FIRST, RunRows
 from treeopt.search.node import record
 
@@ -13,7 +13,7 @@ _SHARED = record(leaves=np.int32, weakest=np.int32)  # of the literals on one si
 
 @kernel
 def lagrangian_bound(
-    boxes: Boxes,
+    blocks: Blocks,
     objective: np.ndarray,
     rows: RunRows,
     multiplier: np.ndarray,
@@ -33,21 +33,17 @@ def lagrangian_bound(
                 change[np.uint32(runs[run, FIRST])] -= cost * runs[run, COEFFICIENT]
                 change[np.uint32(runs[run, END])] += cost * runs[run, COEFFICIENT]
 
-    # A block is a tree's leaves or an axis's slots, of which one is chosen.
-    n_trees, n_leaves, running = len(boxes.tree_start) - 1, boxes.tree_start[-1], 0.0
-    for block in range(n_trees + len(boxes.axis_start) - 1):
-        if block < n_trees:
-            first, end, carry = boxes.tree_start[block], boxes.tree_start[block + 1], 0.0
-        else:
-            first = n_leaves + boxes.axis_start[block - n_trees]
-            end, carry = n_leaves + boxes.axis_start[block - n_trees + 1], 1.0
+    running = 0.0
+    for block in range(len(blocks.start) - 1):
+        first, end = blocks.start[block], blocks.start[block + 1]
+        carry = 0.0 if first < blocks.n_leaves else 1.0
         best, total = -np.inf, 0.0
-        for column in range(np.uint32(first), np.uint32(end)):
+        for column in range(first, end):
             running += change[column]
             total = carry * total + objective[column] + running  # A slot sets the columns below it.
             reduced_cost[column] = total if alive[column] else -np.inf
             best = reduced_cost[column] if reduced_cost[column] > best else best
-        for column in range(np.uint32(first), np.uint32(end)):
+        for column in range(first, end):
             reduced_cost[column] = best - reduced_cost[column]
         bound += best
     return bound

@@ -4,10 +4,9 @@ import numpy as np
 
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.problem.structure import Points, Problem
-from treeopt.search.cuts.boxes import make_boxes
+from treeopt.search.cuts.boxes import Blocks, make_boxes
 from treeopt.search.cuts.branching import Branching
 from treeopt.search.cuts.intervals import interval_rows
-from treeopt.search.cuts.node_rows import Blocks
 from treeopt.search.cuts.pool import CutPool
 from treeopt.search.node import DEAD, Node
 from treeopt.search.state import SearchState

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from treeopt.compiler.derived import computed
 from treeopt.compiler.layout import Layout
-from treeopt.compiler.ties import computed, deviation_ties
+from treeopt.compiler.ties import deviation_ties
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE
 from treeopt.problem.cells import locate
 from treeopt.problem.edit import with_features
 from treeopt.problem.graph import appended, extracted
-from treeopt.problem.ranges import whole_ranges
+from treeopt.problem.ranges import row_span
 from treeopt.problem.structure import Cells, Problem, Rows
 from treeopt.solve.adversary import Aim, Policy
 from treeopt.solve.units import InputUnits
@@ -49,7 +50,7 @@ class Followers:
         (problem, owners), offset = ties, ties[0].rows.offset.copy()
         for cell in cells:
             for row in np.flatnonzero(owners == self.layout.cell_feature[cell]).tolist():
-                offset[row, cell] -= self._rounding[owners[row]] * np.ptp(_span(problem, row))
+                offset[row, cell] -= self._rounding[owners[row]] * np.ptp(row_span(problem, row))
         return problem.rows._replace(offset=offset)
 
     def touched(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> tuple[int, ...]:
@@ -158,7 +159,7 @@ class Followers:
             # The first row keeps the value above the cell's low end, the second below its high end.
             above, below = np.flatnonzero(owners == feature[target]).tolist()
             for row, edge in ((above, target + 1), (below, target)):
-                room = 2 * np.abs(_span(ties, row)).max()
+                room = 2 * np.abs(row_span(ties, row)).max()
                 at_low[row, own[own < edge]] += room
                 at_high[row, own[own >= edge]] += room
         return rows._replace(offset=at_low), rows._replace(offset=at_high)
@@ -207,8 +208,3 @@ class Followers:
             )
             factor[own], shift[own] = (1 - place) * np.array(low) + place * np.array(high)
         return factor, np.nan_to_num(shift)
-
-
-def _span(problem: Problem, row: int) -> tuple[float, float]:
-    ranges = whole_ranges(problem._replace(rows=extracted(problem.rows, [row])))
-    return ranges.low[0], ranges.high[0]
