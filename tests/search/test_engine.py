@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,7 @@ from support.noise_models import GRID, OPTIONS, grid_model, wide_model
 
 import treeopt
 from treeopt.core.clock import Clock
-from treeopt.search import engine, portfolio, state
+from treeopt.search import engine, portfolio
 from treeopt.search.messages import branch
 from treeopt.search.messages.loop import search
 from treeopt.search.strategy import Strategy
@@ -84,17 +85,30 @@ def test_a_tight_memory_limit_changes_the_order_but_not_the_optimum(proved, monk
     monkeypatch.setattr(Strategy, "give", watch)
     treeopt.optimize(wide_model(40)[0], threads=1)
     unlimited, peaks[:] = max(peaks), []
-    result = treeopt.optimize(wide_model(40)[0], solver=treeopt.Search(memory_limit=4e5), threads=1)
+    result = treeopt.optimize(wide_model(40)[0], solver=treeopt.Search(memory_limit=3e6), threads=1)
     assert (result.status, result.value) == ("optimal", proved.value)
-    assert max(peaks) < 4e5 < unlimited
+    assert max(peaks) < 6e5 < unlimited
 
 
-def test_only_as_many_threads_start_as_the_memory_limit_has_space_for(proved, monkeypatch):
-    roots, new_thread = [], state.new_thread
-    monkeypatch.setattr(state, "new_thread", lambda *a: roots.append(a[0]) or new_thread(*a))
-    solver = treeopt.Search(memory_limit=4e5)
-    assert treeopt.optimize(wide_model(40)[0], solver=solver, threads=16).value == proved.value
-    assert 2 * sum(root.nbytes for root in roots) < 4e5
+@pytest.mark.parametrize(("depth", "trees"), [(2, 1500), (6, 60)])
+def test_the_search_holds_no_more_than_the_memory_limit(depth, trees, monkeypatch):
+    random, model = np.random.default_rng(0), small_model("xgboost", trees, depth)
+    model.fit(random.normal(size=(1000, 20)), random.normal(size=1000))
+    ensemble = treeopt.Ensemble.from_model(model)
+    treeopt.optimize(ensemble, solver=treeopt.Search(node_limit=300))  # This loads the kernels.
+
+    def traced(*arguments):
+        tracemalloc.start()
+        return engine.Engine(*arguments)
+
+    monkeypatch.setattr("treeopt.search.Engine", traced)
+    for limit in 3e6, 5e6, 8e6, 3e7:
+        try:
+            result = treeopt.optimize(ensemble, solver=treeopt.Search(300, limit), threads=16)
+            assert tracemalloc.get_traced_memory()[1] < limit
+        finally:
+            tracemalloc.stop()
+    assert result.stats.nodes > 10
 
 
 def test_a_memory_limit_that_cannot_be_kept_is_a_status(proved):
@@ -135,7 +149,7 @@ def test_time_limit_and_ctrl_c_keep_the_best_so_far(monkeypatch, threads):
 @pytest.mark.parametrize("constraints", [[], [treeopt.feature(0) + treeopt.feature(1) <= 2]])
 def test_the_work_budget_changes_the_order_but_not_the_optimum(constraints, monkeypatch):
     results, probes = [], []
-    monkeypatch.setattr(portfolio, "_MOST_ENTRIES", 0)  # no cuts
+    monkeypatch.setattr(portfolio, "MOST_CUT_ENTRIES", 0)  # no cuts
     monkeypatch.setattr(
         branch, "search", lambda *args: (probes.append(len(results)), search(*args))
     )

@@ -12,6 +12,7 @@ from treeopt.problem.structure import Points
 from treeopt.search.compact import whole_branch
 from treeopt.search.goal import GOAL, accuracy, drop_hopeless, set_value, to_original
 from treeopt.search.leaves import Listing, SlotForest, list_leaves, new_listing
+from treeopt.search.memory import BYTES_PER_ENTRY
 from treeopt.search.messages.constrained import Constrained
 from treeopt.search.messages.loop import PAUSE_WORK, search
 from treeopt.search.messages.probe import BEST, Scratch, Stack, Thread, new_thread
@@ -19,7 +20,6 @@ from treeopt.search.node import DEAD, MARK, Node, between
 from treeopt.search.prepared import Prepared, Setup, set_up
 from treeopt.search.root import EdgeSort, fill_root, with_space_for
 from treeopt.search.rows import scale_rows
-from treeopt.search.state import BYTES_PER_ENTRY
 from treeopt.search.table import Table, new_table, solve_by_table
 from treeopt.search.terms import with_held
 

@@ -41,7 +41,7 @@ class Engine:
         self._shared = SearchState(prepared, run, memory_limit)
         self._shared.find_first_input()
         self._shared.complete_root()
-        self._strategy = Strategy(self._shared, memory_limit)
+        self._strategy = Strategy(self._shared)
         self._grid: Grid | None = None  # until the search has taken as much work as it would
         self._is_tabulated = False
         if len(prepared.axes.links) and prepared.standard.is_unconstrained:
@@ -54,7 +54,7 @@ class Engine:
     def solve(self) -> Outcome:
         run, iterated = self._run, IteratedLocalSearch(self._shared)
         helpers: list[Future[None]] = []
-        n_helpers = int(min(run.threads, self._shared.most_threads())) - 1
+        n_helpers = self._shared.memory.threads - 1
         with ThreadPoolExecutor(max(n_helpers, 1)) as pool:
             try:
                 while self._step():

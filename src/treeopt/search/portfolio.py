@@ -8,12 +8,12 @@ from treeopt.search.compact import compacted
 from treeopt.search.cuts.branch import root_branch
 from treeopt.search.cuts.relaxation import Relaxation
 from treeopt.search.frontier import Branch, Frontier
+from treeopt.search.memory import MOST_CUT_ENTRIES
 from treeopt.search.messages.branch import MessageBranch
 from treeopt.search.node import Node
 from treeopt.search.state import SearchState
 
-# Past these sizes a round of cuts takes too long, or too much memory, to be of use.
-_MOST_ENTRIES, _MOST_SLOTS, _MOST_ROWS = 1_000_000, 30_000, 50
+_MOST_SLOTS, _MOST_ROWS = 30_000, 50  # Past these, a round of cuts takes too long to be of use.
 # The work that the root is expected to take with cuts. They converge slowly where many trees share
 # an axis, through linking trees, and under constraints.
 _ROOT_WORK, _WORK_PER_LINK, _WORK_PER_ROW = 1000.0, 30.0, 20_000.0
@@ -87,7 +87,8 @@ class Portfolio:
         if self._has_branched or not isinstance(child, MessageBranch) or child.anchor is None:
             return
         self._has_branched, node, standard = True, child.anchor, self._shared.standard
-        fits = 0 < len(node.entries) <= _MOST_ENTRIES and len(node.slots) <= _MOST_SLOTS
+        fits = 0 < len(node.entries) <= MOST_CUT_ENTRIES and len(node.slots) <= _MOST_SLOTS
+        fits &= self._shared.memory.has_cuts
         has_boxes = not node.axes["has_sets"][:-1].any()
         if fits and has_boxes and len(standard.weights) <= _MOST_ROWS and not len(standard.logits):
             self._cuts_root = node, child.bound

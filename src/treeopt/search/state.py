@@ -10,6 +10,7 @@ from treeopt.search.compact import compacted
 from treeopt.search.goal import drop_hopeless, from_original, set_value
 from treeopt.search.incumbent import Incumbent
 from treeopt.search.leaves import Listing, list_leaves, new_listing
+from treeopt.search.memory import BYTES_PER_ENTRY, NO_SPACE, plan_memory
 from treeopt.search.messages.loop import stall_share
 from treeopt.search.messages.pairs import with_pairs
 from treeopt.search.messages.probe import Thread, new_thread
@@ -19,10 +20,7 @@ from treeopt.search.root import fill_root, with_space_for
 from treeopt.search.rows import scale_rows
 from treeopt.search.sets import with_sets
 
-BYTES_PER_ENTRY = 130  # for the root, a thread's pool and scratch space, and the first branches
-_POOL_BYTES = 16e6  # for each thread, unless the root needs more
-# In sizes of the root: what it and the first branches hold, and what a thread holds at the least.
-_SHARED_COPIES, _THREAD_COPIES = 2.0, 2.5
+_POOL_BYTES, _POOL_SHARE = 16e6, 0.1  # for each thread unless the root needs more; for them all
 # Local search gets this share of the work at first, and less as the pauses between runs grow.
 _LOCAL_SEARCH_SHARE, _PAUSE_GROWTH = 0.1, 1.01
 _MOSTLY = 0.8  # With more of the root's leaves alive, it does not pay to drop the others' entries.
@@ -33,14 +31,13 @@ class SearchState:
 
     def __init__(self, prepared: Prepared, run: Run, memory_limit: float) -> None:
         self.problem, self.standard, self.axes = prepared.problem, prepared.standard, prepared.axes
-        self.memory_limit = memory_limit
         setup = set_up(prepared, np.ones(len(self.problem.cells.integer), bool))
         self.terms, self.scaled, goal = setup.terms, setup.scaled, setup.goal[0]
         n_rows, n_scores = self.standard.weights.shape
         table_bytes = 8 * len(setup.root.slots) * (4 * n_rows + n_scores)
-        self._most_entries = max(memory_limit - table_bytes, -1.0) / BYTES_PER_ENTRY
+        self._run, self._free_bytes, self.memory = run, memory_limit - table_bytes, NO_SPACE
+        self._most_entries = max(self._free_bytes, -1.0) / BYTES_PER_ENTRY
         listing, size = _list_root(prepared, setup.root, self._most_entries)
-        self.fits = bool(size["entries"] <= self._most_entries)
         self.root, self._unfilled = setup.root.cut_to(size), (prepared.forest, listing, size)
         if self.scaled is None:
             goal["shift"] = (
@@ -52,8 +49,7 @@ class SearchState:
         set_value(goal, from_original(goal, run.cutoff))
         self.incumbent = Incumbent(prepared, setup, self.root, listing.centre)
 
-        self._pool_bytes = min(_POOL_BYTES, 0.1 * memory_limit / run.threads)
-        self._stops_at_input, self._threads = run.first_feasible, threading.local()
+        self._threads = threading.local()
         n_trees, n_cells = len(self.standard.forest.score), len(self.problem.allowed)
         per_cell = 0.1 * max(n_rows * max(n_scores, 4) / 8, 1)
         self.local_search_work = self._pause = 50 + 2 * n_trees + per_cell * n_cells
@@ -73,10 +69,10 @@ class SearchState:
             self.incumbent.drop_hopeless(self.root)
 
     def complete_root(self) -> None:
-        """Give the root's live leaves their entries, if a search fits in memory."""
+        """Give the root's live leaves their entries if there is space, and divide the rest."""
         forest, listing, size = self._unfilled
         del self._unfilled
-        if self.fits:
+        if size["entries"] <= self._most_entries:
             listing = with_sets(forest, listing, self.root, size, self._most_entries)
             self.root = self.root.cut_to(size)
             listing = _without_dead_leaves(listing, self.root, size)
@@ -86,19 +82,17 @@ class SearchState:
             if self.scaled is None and _is_symmetric(self.standard.forest):
                 compact = compacted(self.root)
                 self.root = with_pairs(compact) if compact else self.root
-
-    def most_threads(self) -> float:
-        """How many threads have space within the memory limit."""
-        return max((self.memory_limit / self.root.nbytes - _SHARED_COPIES) / _THREAD_COPIES, 1.0)
+            self.memory = plan_memory(self.root, self._free_bytes, self._run.threads)
 
     def thread(self) -> Thread:
         """The calling thread's own space."""
         if not hasattr(self._threads, "own"):
             root = self.root
             most_segments = int(np.diff(root.axes["segment"]).max(initial=1))
-            self._threads.own = own = new_thread(root, self.scaled, self._pool_bytes, most_segments)
+            pool_bytes = min(_POOL_BYTES, _POOL_SHARE * self.memory.spare / self.memory.threads)
+            self._threads.own = own = new_thread(root, self.scaled, pool_bytes, most_segments)
             own.stack.probe["stall"] = stall_share(root.crowding)
-            own.stack.probe["stops_at_input"] = self._stops_at_input
+            own.stack.probe["stops_at_input"] = self._run.first_feasible
         return self._threads.own
 
     def should_search_locally(self, work: float) -> bool:

@@ -7,9 +7,9 @@ from treeopt.search.neighbourhood import NeighbourhoodSearch
 from treeopt.search.portfolio import Portfolio
 from treeopt.search.state import SearchState
 
-# Shares of the memory limit. The first two are what the branches of messages and of cuts may hold
+# Shares of the spare memory. The first two are what the branches of messages and of cuts may hold
 # beyond their lightest form. Once the lightest forms hold the third, the search goes depth first,
-# and at the fourth it stops. The rest is left to the threads and the allocator.
+# and at the fourth it stops. The rest is left to the pools.
 _MESSAGES_SPARE, _CUTS_SPARE, _DIVE_AT, _STOP_AT = 0.1, 0.35, 0.2, 0.4
 
 
@@ -22,8 +22,8 @@ class Job(NamedTuple):
 class Strategy:
     """Not thread-safe; only a job's `branch.expand` may run beside its methods."""
 
-    def __init__(self, shared: SearchState, memory_limit: float) -> None:
-        self._shared, self._memory_limit = shared, memory_limit
+    def __init__(self, shared: SearchState) -> None:
+        self._shared, self._spare = shared, shared.memory.spare
         self._whole = Portfolio(shared, shared.root, float(shared.incumbent.goal()["ceiling"][0]))
         self._neighbourhoods = NeighbourhoodSearch(shared)
         self.work = 0.0
@@ -35,7 +35,7 @@ class Strategy:
         return self._whole.is_finished()
 
     def is_out_of_memory(self) -> bool:
-        return not self._shared.fits or self._least_nbytes() > _STOP_AT * self._memory_limit
+        return not self._shared.memory.threads or self._least_nbytes() > _STOP_AT * self._spare
 
     def take(self) -> Job | None:
         whole, neighbourhoods = self._whole, self._neighbourhoods
@@ -55,10 +55,10 @@ class Strategy:
             portfolio.plan_cuts(children)
         # Dives find good inputs early. For the cuts of the whole search, neighbourhoods do that.
         is_diving = is_diving or (by_cuts and not is_whole)
-        is_tight = self._least_nbytes() > _DIVE_AT * self._memory_limit
+        is_tight = self._least_nbytes() > _DIVE_AT * self._spare
         frontier.add(children, len(children) if is_tight else int(is_diving))
         frontier.finish(branch, work)
-        spare = self._memory_limit * (_CUTS_SPARE if by_cuts else _MESSAGES_SPARE)
+        spare = self._spare * (_CUTS_SPARE if by_cuts else _MESSAGES_SPARE)
         spare *= 1.0 if is_whole else 0.25
         if frontier.nbytes - frontier.least_nbytes > spare:
             frontier.lighten(0.7 * spare)
@@ -82,4 +82,6 @@ class Strategy:
         return None
 
     def _least_nbytes(self) -> int:
-        return sum(frontier.least_nbytes for frontier in self._whole.frontiers)
+        """Beyond one whole node for each thread, which is part of the space that it works in."""
+        planned = self._shared.memory.threads * self._shared.root.nbytes
+        return sum(frontier.least_nbytes for frontier in self._whole.frontiers) - planned

@@ -14,9 +14,9 @@ class CutPool:
     Threads may lose each other's cuts, which can be found again.
     """
 
-    def __init__(self, memory_limit: float) -> None:
+    def __init__(self, spare_bytes: float) -> None:
         self._batches, self._rounds = [empty_rows(0, 0)], 0
-        self._batch_bytes = _MEMORY_SHARE * memory_limit / _BATCHES
+        self._batch_bytes = _MEMORY_SHARE * spare_bytes / _BATCHES
 
     def add(self, cuts: RunRows) -> None:
         batches, self._rounds = self._batches, self._rounds + 1

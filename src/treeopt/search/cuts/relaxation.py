@@ -25,7 +25,7 @@ class Relaxation:
         starts = np.append(boxes.tree_start[:-1], self.n_leaves + boxes.axis_start)
         of_column = np.arange(len(starts) - 1, dtype=np.uint32).repeat(np.diff(starts))
         self.blocks = Blocks(starts.astype(np.uint32), of_column, self.n_leaves)
-        self.pool = CutPool(shared.memory_limit)
+        self.pool = CutPool(shared.memory.spare)
         self.random = np.random.default_rng(0)
         self.first_slot = boxes.axis_start[boxes.slot_axis]  # of each slot's axis
 
