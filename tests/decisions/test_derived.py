@@ -195,6 +195,31 @@ def test_a_context_may_hold_a_derived_feature():
     np.testing.assert_allclose(frame.a / frame.b, ratios)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize(
+    ("held", "width"), [(["a", "b"], 1e-3), (["a", "total"], 20), (["a", "b", "total"], 20)]
+)
+def test_each_row_of_the_data_is_a_context_with_an_answer(held, width, dtype):
+    """The free part is far narrower than the total, or is 0 but for the total's rounding."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        random.integers(0, 200, (300, 3)) * [5.1, 0.1, width / 200], None, [*"abc"]
+    )
+    table = table.assign(c=table.c * (random.random(300) < 0.7)).astype(dtype)
+    table["total"] = table.a + table.b + table.c
+    model = MODELS["xgboost"]().fit(table, np.sin(table.total / 30) + table.c / width)
+    options = {"data": table, "derived": {"total": DECLARED["total"]}}
+    frame = treeopt.optimize_many(model, table[held], **options)
+    assert (frame.status == "optimal").all()
+    rows = table[held].join(frame)[table.columns].astype(dtype)
+    np.testing.assert_allclose(rows.a + rows.b + rows.c, rows.total, rtol=1e-6)
+    np.testing.assert_array_equal(model.predict(rows), frame.value)
+    if "total" in held:
+        assert (frame.value >= model.predict(table)).all()
+    for index, row in table[held][:8].iterrows():
+        assert treeopt.optimize(model, fixed=row.to_dict(), **options).value == frame.value[index]
+
+
 def shares(d):
     return d.assign(total=d.a + d.b, share=d.a / (d.a + d.b))
 

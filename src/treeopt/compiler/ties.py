@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.compiler.curves import INVERSES
-from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at
+from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at, span_of
 from treeopt.compiler.formulas import (
     CellValues,
     Compound,
@@ -111,11 +111,12 @@ def tying(
     room = _room_at_rows(layout, narrower, feature, formula, at_rows)
     limits: list[Any]
     if _needs_own_value(layout, problem, feature, formula):
-        value = Formula({feature: 1.0})
-        limits = [
-            summed([value, _as_formula(feature, own)]) if room.any() else value
-            for own in (-room, room)
-        ]
+        # A value that is given was rounded when it was computed, so its parts may miss it as far.
+        missed = share * _sign_if_given(layout, narrower, feature)
+        limits = [Formula({feature: 1.0 + sign * missed}) for sign in (-1, 1)]
+        if room.any():
+            pairs = zip(limits, (-room, room), strict=True)
+            limits = [summed([value, _as_formula(feature, own)]) for value, own in pairs]
     else:
         low, high = _allowed_ends(narrower, feature)
         if margin := _margin(layout, narrower, feature, formula) if keeps_off else 0.0:
@@ -140,13 +141,19 @@ def _allowed_ends(problem: Problem, feature: int) -> tuple[np.ndarray, np.ndarra
     return low, high
 
 
+def _sign_if_given(layout: Layout, problem: Problem, feature: int) -> int:
+    """The sign that all values of a fixed or held feature share, or else 0."""
+    low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
+    return int(low >= 0) - int(high <= 0) if feature in layout.held or low == high else 0
+
+
 def _needs_own_value(layout: Layout, problem: Problem, feature: int, formula: Formula) -> bool:
     """Whether more than the cell of a derived feature matters."""
     is_read = has_slope(problem)[feature] or feature in layout.derived_parts
     # A context gives a value, and not just a cell, that the other parts must make up.
-    is_given = feature in layout.held and not formula.features.issubset(layout.held)
+    is_made_up = feature in layout.held and not formula.features.issubset(layout.held)
     has_step = layout.has_own_step[feature] & layout.kinds.has_step[feature]
-    return bool(is_read or is_given or has_step)
+    return bool(is_read or is_made_up or has_step)
 
 
 def _room_at_rows(
@@ -175,6 +182,11 @@ def recomputed(
     for place, (feature, formula, _, rounding, _) in enumerate(ties):
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
+        if feature in layout.held:  # A context's value stays, whichever way the parts' sum rounds.
+            room = 2 * rounding_at(feature, formula, points.x)
+            room = room if is_single(layout, feature, formula) else rounding
+            given = points.x[:, feature]
+            value = np.where(np.abs(value - given) <= room, given, value)
         cell = locate(cells, np.array(feature), value)
         # A value that misses a bound, or a cell of one value, only by rounding is moved onto it.
         nearest = np.clip(
@@ -217,17 +229,31 @@ def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[in
 
 
 def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
-    """A share of the range of a feature's thresholds. With `step=0`, only its rounding."""
-    low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
-    least = FLOAT32_ROUNDING if is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
-    least *= max(abs(low), abs(high)) * 4
+    """A share of the range of a feature's thresholds. With `step=0`, only its rounding.
+
+    It stays well below what the free parts can move, so that it leaves each context some value.
+    """
+    extent = finite_extent(problem.cells, problem.allowed)
+    low, high = extent[:, feature]
+    reach = min(high - low, _reach_in_context(layout, feature, extent))
+    margin = FLOAT32_ROUNDING if is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
+    margin *= max(abs(low), abs(high)) * 4
     own = layout.originals[feature]  # A deviation or a scenario keeps off as far as its feature.
     parts = _smooth_parts(layout, problem, layout.derived.get(own, formula))
-    if layout.has_own_step[own] or layout.has_own_step[parts].all():
-        return least
-    inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
-    inner = inner[np.isfinite(inner)]
-    return max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, high - low), least)
+    if not (layout.has_own_step[own] or layout.has_own_step[parts].all()):
+        inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
+        inner = inner[np.isfinite(inner)]
+        margin = max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, reach), margin)
+    return min(margin, reach / 4)
+
+
+def _reach_in_context(layout: Layout, feature: int, extent: np.ndarray) -> float:
+    """How far a derived feature can move while the held ones are at their least or greatest."""
+    if layout.derived[feature].features.isdisjoint(layout.held):
+        return math.inf
+    is_held = np.isin(np.arange(extent.shape[1]), layout.held)
+    spans = [span_of(layout, feature, *np.where(is_held, context, extent)) for context in extent]
+    return max((high - low for low, high in spans if low < high), default=math.inf)
 
 
 def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
