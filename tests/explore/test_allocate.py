@@ -207,6 +207,8 @@ def test_an_equality_is_met_before_any_row_is_listed(monkeypatch):
         lambda tv, sales, library: sales - (tv - 6) ** 2,
         lambda tv, sales, library: library.minimum(sales, tv) - 0.1 * tv,
         lambda tv, sales, library: sales / (1 + abs(tv - 4)),
+        lambda tv, sales, library: 1 / (-1 - tv**2),
+        lambda tv, sales, library: -1 / (1 + (tv + 1) * (tv + 2)),
     ],
 )
 def test_a_curved_objective_is_no_worse_than_on_a_fine_grid(gain):

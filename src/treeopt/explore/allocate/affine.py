@@ -5,6 +5,7 @@ Most are exactly that. The others get a bound on their error, by the rules of af
 
 import math
 from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from treeopt.compiler.formulas import (
     least,
     summed,
 )
-from treeopt.problem.operations import MAXIMUM, PRODUCT, QUOTIENT, Curve
+from treeopt.problem.operations import MAXIMUM, PRODUCT, QUOTIENT, Curve, apply
 
 _POSITIVE_PART = Curve(np.positive, convex=(-math.inf, math.inf), least=0.0)
 _NEGATED_INVERSE = Curve(lambda x: -1 / x, convex=(-math.inf, 0.0), concave=(0.0, math.inf))
@@ -120,33 +121,42 @@ class Boxes(NamedTuple):
         if part.kind == MAXIMUM:
             return reduce(self._greater, operands)
         if part.kind == QUOTIENT:
-            floor = self._floor(part.formulas[1], operands[1])
-            inverse = self._curved(_NEGATED_INVERSE, operands[1], floor).times(-1)
+            ends = self._ends(part.formulas[1], operands[1])
+            inverse = self._curved(_NEGATED_INVERSE, operands[1], *ends).times(-1)
             return self._product(operands[0], inverse)
         if part.kind == PRODUCT:
             return self._product(*operands)
         assert part.curve is not None
         if part.curve.least == -math.inf:
-            return self._curved(part.curve, operands[0])
-        return self._curved(part.curve, operands[0], self._floor(part.formulas[0], operands[0]))
+            return self._curved(part.curve, operands[0], *self._range(operands[0]))
+        return self._curved(part.curve, operands[0], *self._ends(part.formulas[0], operands[0]))
 
-    def _floor(self, formula: Formula, form: Affine) -> Any:
-        """A bound below, term by term, if the band around a formula's chord reaches 0.
+    def _ends(self, formula: Formula, form: Affine) -> Any:
+        """The range of a formula's band, cut by interval arithmetic if it reaches 0.
 
         The band can leave the domain of a logarithm or an inverse, though the formula does not.
         """
-        if (self._range(form)[0] > 0).all():
-            return -math.inf
-        total: Any = formula.constant
-        for part, coefficient in formula.parts.items():
-            if isinstance(part, Compound) and part.curve is not None:
-                low, high = self._range(operand := self.affine(part.formulas[0]))
-                low = np.fmax(low, self._floor(part.formulas[0], operand))
-                ends = part.curve(np.array([low, np.clip(0.0, low, high), high]))
-            else:
-                ends = np.array(self._range(self._part(part)))
-            total = total + (coefficient * ends).min(axis=0)
-        return total
+        low, high = self._range(form)
+        if ((low > 0) | (high < 0)).all():
+            return low, high
+        terms = [coefficient * self._extremes(part) for part, coefficient in formula.parts.items()]
+        floor = formula.constant + sum(own.min(axis=0) for own in terms)
+        ceiling = formula.constant + sum(own.max(axis=0) for own in terms)
+        low = np.fmin(np.fmax(low, floor), high)
+        return low, np.fmax(np.fmin(high, ceiling), low)
+
+    def _extremes(self, part: Part) -> np.ndarray:
+        """Values between which a part lies, of shape (values, boxes)."""
+        if not isinstance(part, Compound):
+            return np.array(self._range(self._part(part)))
+        ends = [self._ends(own, self.affine(own)) for own in part.formulas]
+        if part.kind == MAXIMUM:
+            return np.max(ends, axis=0)
+        if part.curve is not None:
+            return part.curve(np.array([*ends[0], np.clip(0.0, *ends[0])]))
+        corners = np.array([apply(part.kind, None, pair) for pair in product(*ends)])
+        has_pole = (part.kind == QUOTIENT) & (ends[1][0] <= 0) & (ends[1][1] >= 0)
+        return np.where(has_pole, np.nan, corners)
 
     def _range(self, form: Affine) -> tuple[np.ndarray, np.ndarray]:
         ends = form.slope * (np.array([self.low, self.high]) - self.evaluator.x[:, self.moving])
@@ -166,14 +176,12 @@ class Boxes(NamedTuple):
     def _greater(self, a: Affine, b: Affine) -> Affine:
         lead = a.plus(b.times(-1.0))
         (low, high), either = self._range(lead), a.plus(b)
-        crossing = b.plus(self._curved(_POSITIVE_PART, lead))
+        crossing = b.plus(self._curved(_POSITIVE_PART, lead, low, high))
         crossing = crossing._replace(may_rise=either.may_rise, may_fall=either.may_fall)
         return a.where(low >= 0, b.where(high <= 0, crossing))
 
-    def _curved(self, curve: Curve, form: Affine, floor: Any = -math.inf) -> Affine:
+    def _curved(self, curve: Curve, form: Affine, low: np.ndarray, high: np.ndarray) -> Affine:
         """Along the chord where the curve's bend is known, and otherwise flat."""
-        low, high = self._range(form)
-        low = np.fmin(np.fmax(low, floor), high)
         first, middle, last = curve(np.array([low, (low + high) / 2, high]))
         is_bent = [(start <= low) & (high <= end) for start, end in (curve.convex, curve.concave)]
         has_chord = np.logical_or(*is_bent) & (low < high) & (low >= curve.least)
