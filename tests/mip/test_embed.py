@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import pyscipopt
 import pytest
 from catboost import CatBoostRegressor
 from lightgbm import LGBMRegressor
@@ -164,6 +165,18 @@ def test_a_multiple_of_a_whole_variable_may_lie_on_a_threshold(solver, offset, s
 
     own = sign * model.predict(values[:, None]) - 0.01 * np.arange(7)
     assert (best, part.decode().x["a"]) == pytest.approx((own.max(), values[own.argmax()]))
+
+
+def test_ctrl_c_says_that_the_model_holds_part_of_the_embedding():
+    class Interrupted(pyscipopt.Model):
+        def addVar(self, *arguments, **keywords):
+            if self.getNVars() == 9:
+                raise KeyboardInterrupt
+            return super().addVar(*arguments, **keywords)
+
+    own = Interrupted()
+    with pytest.raises(KeyboardInterrupt, match="Build that model again"):
+        treeopt.embed(own, steps(1, 2, values=[0, 2, 1]), [{"a": own.addVar(ub=4)}] * 9)
 
 
 def test_a_batch_that_is_too_large_is_refused_before_its_later_rows_are_read(monkeypatch):

@@ -84,6 +84,12 @@ def embed(
     -------
     Embedding, or Embeddings for several rows
 
+    Raises
+    ------
+    KeyboardInterrupt
+        On Ctrl-C. If adding to `solver_model` had begun, a note on the error says so, and that
+        model must be built again.
+
     Warns
     -----
     UserWarning
@@ -118,12 +124,19 @@ def embed(
     )
     outputs, exact_bounds = [part._output for part in parts], []
     warn_of_scale(outputs)
-    if 2 * sum(part.formulation == "table" for part in parts) > len(parts):
-        host.expect_tables()
-    for part in parts:
-        exact_bounds += part._attach(outputs)
-    host.hold_exactly(exact_bounds)
-    return Embeddings(parts, host) if is_batch else parts[0]
+    try:
+        if 2 * sum(part.formulation == "table" for part in parts) > len(parts):
+            host.expect_tables()
+        for part in parts:
+            exact_bounds += part._attach(outputs)
+        host.hold_exactly(exact_bounds)
+        return Embeddings(parts, host) if is_batch else parts[0]
+    except BaseException as error:
+        error.add_note(
+            "embed was stopped while it added to your model, which may now hold part of the "
+            "embedding. Build that model again before you solve it."
+        )
+        raise
 
 
 @dataclass(frozen=True)

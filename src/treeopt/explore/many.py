@@ -63,7 +63,8 @@ def optimize_many(
     Raises
     ------
     Interrupted
-        On Ctrl-C. Its `result` is the frame, with the rows that were finished.
+        On Ctrl-C. Its `result` is the frame, with the rows that were finished. With `n_jobs`, it
+        lacks those of the chunk that each worker was solving.
 
     Examples
     --------
