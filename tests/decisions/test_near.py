@@ -54,6 +54,18 @@ def test_strictness_is_the_share_of_rows_ruled_out(ridge):
         assert least <= sum(admits(near, row) for row in rows) <= most
 
 
+def test_near_rules_out_its_share_of_new_rows_and_the_least_likely_first():
+    """The rows come from a known density, which says how typical each one is."""
+    random = np.random.default_rng(0)
+    normal = random.normal(size=(6000, 2))
+    rows = pd.DataFrame(normal @ [[1, 1], [0, 0.2]], columns=["a", "b"])
+    data, new, radius = rows[:4000], rows[4000:], np.hypot(*normal[4000:].T)
+    frame = treeopt.optimize_many(f("a") + f("b"), new, constraints=[treeopt.near(data, 0.3)])
+    is_out = (frame.status == "infeasible").to_numpy()
+    assert is_out.mean() == pytest.approx(0.3, abs=0.05)
+    assert is_out[radius < 1].mean() < 0.2 < 0.8 < is_out[radius > 2.5].mean()
+
+
 def test_near_repeats(ridge):
     model, data = ridge
     first, second = (
