@@ -1,7 +1,9 @@
 """The operations that make a row nonlinear: products, quotients, maxima and curves."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,18 +50,16 @@ class Operation(NamedTuple):
         return apply(self.kind, self.curve, [values[row] for row in self.operands])
 
 
-def apply(kind: str, curve: Curve | None, operands: Sequence[Any]) -> Any:
+def apply(kind: str, curve: Curve | None, operands: Any) -> Any:
     if curve is not None:
-        return curve(np.atleast_1d(operands[0])).reshape(np.shape(operands[0]))
+        return curve(np.ravel(operands[0])).reshape(np.shape(operands[0]))
     if kind == MAXIMUM:
         return np.max(operands, axis=0)
     with np.errstate(all="ignore"):
         return (np.multiply if kind == PRODUCT else np.divide)(*operands)
 
 
-def change(
-    kind: str, curve: Curve | None, operands: Sequence[Any], errors: Sequence[Any]
-) -> np.ndarray:
+def change(kind: str, curve: Curve | None, operands: Any, errors: Any) -> np.ndarray:
     """The most that an operation's value moves if its operands are off by up to `errors`."""
     signs = [(1, 1), (-1, -1)] + [(1, -1), (-1, 1)] * (kind in (PRODUCT, QUOTIENT))
     pairs = list(enumerate(zip(operands, errors, strict=True)))
@@ -68,29 +68,62 @@ def change(
         return np.fmax.reduce(np.abs(np.array(moved) - apply(kind, curve, operands)), axis=0)
 
 
-def size(kind: str, curve: Curve | None, operands: Sequence[Any], sizes: Sequence[Any]) -> Any:
+def size(kind: str, curve: Curve | None, operands: Any, sizes: Any) -> Any:
     """The size that an operation's rounding is a share of, given its operands' own sizes."""
     value = np.abs(apply(kind, curve, operands))
     carried = change(kind, curve, operands, [_PROBE * own for own in sizes]) / _PROBE
     return np.fmax(value, np.fmin(carried, 1e3 * value + sum(sizes) * (kind == MAXIMUM)))
 
 
-def add_operations(operations: Sequence[Operation], values: np.ndarray) -> None:
+class Stage(NamedTuple):
+    """Operations of one kind that do not wait for each other, and so are computed together."""
+
+    kind: str
+    curve: Curve | None
+    operands: np.ndarray  # (operands, operations) rows
+    uses: list[tuple[int, np.ndarray, np.ndarray]]  # a row, its operations, their coefficients
+
+    def add(self, totals: np.ndarray, addends: np.ndarray, is_signed: bool = True) -> None:
+        """Add a number for each operation to the rows, which run along the first axis."""
+        for row, own, coefficients in self.uses:
+            totals[row] += (coefficients if is_signed else np.abs(coefficients)) @ addends[own]
+
+
+@lru_cache(maxsize=8)
+def stages(operations: tuple[Operation, ...]) -> list[Stage]:
+    """The operations in stages, each of which reads only rows that earlier ones complete."""
+    depths: dict[int, int] = defaultdict(int)
+    groups: dict[tuple[int, str, Curve | None, int], list[Operation]] = defaultdict(list)
+    for operation in operations:
+        depth = max(depths[row] for row in operation.operands)
+        groups[depth, operation.kind, operation.curve, len(operation.operands)].append(operation)
+        for row, _ in operation.uses:
+            depths[row] = max(depths[row], depth + 1)
+    return [_stage(groups[key]) for key in sorted(groups, key=lambda key: key[0])]
+
+
+def _stage(operations: list[Operation]) -> Stage:
+    by_row = defaultdict(list)
+    for index, operation in enumerate(operations):
+        for row, coefficient in operation.uses:
+            by_row[row].append((index, coefficient))
+    uses = [(row, *map(np.array, zip(*pairs, strict=True))) for row, pairs in by_row.items()]
+    operands = np.array([operation.operands for operation in operations]).T
+    return Stage(operations[0].kind, operations[0].curve, operands, uses)  # type: ignore[arg-type]
+
+
+def add_operations(operations: tuple[Operation, ...], values: np.ndarray) -> None:
     """Complete the rows' values, which run along the first axis and hold their linear parts."""
-    for operation in operations:
-        value = operation.at(values)
-        for row, coefficient in operation.uses:
-            values[row] += coefficient * value
+    for stage in stages(operations):
+        stage.add(values, apply(stage.kind, stage.curve, values[stage.operands]))
 
 
-def add_sizes(operations: Sequence[Operation], values: np.ndarray, sizes: np.ndarray) -> None:
+def add_sizes(operations: tuple[Operation, ...], values: np.ndarray, sizes: np.ndarray) -> None:
     """Like `add_operations`, and also complete the rows' sizes."""
-    for operation in operations:
-        own = list(operation.operands)
-        added = size(operation.kind, operation.curve, list(values[own]), list(sizes[own]))
-        for row, coefficient in operation.uses:
-            sizes[row] += abs(coefficient) * added
-        add_operations([operation], values)
+    add_operations(operations, values)
+    for stage in stages(operations):
+        added = size(stage.kind, stage.curve, values[stage.operands], sizes[stage.operands])
+        stage.add(sizes, added, is_signed=False)
 
 
 def first_reaching(

@@ -23,7 +23,7 @@ from treeopt.problem.bounds import row_top
 from treeopt.problem.cells import cell_mask, has_slope
 from treeopt.problem.forest import evaluate, scores_at
 from treeopt.problem.graph import is_nonlinear
-from treeopt.problem.operations import change
+from treeopt.problem.operations import change, stages
 from treeopt.problem.solver import Outcome
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.box import Box
@@ -223,13 +223,10 @@ def _input_rounding(
     errors = rounding + float32_share * single
     if operations := task.problem.rows.operations:
         values = evaluate(task.problem, points)
-        for operation in operations:
-            own = list(operation.operands)
-            moved = change(
-                operation.kind, operation.curve, list(values.T[own]), list(errors.T[own])
-            )
-            for row, coefficient in operation.uses:
-                errors[:, row] += abs(coefficient) * np.nan_to_num(moved)
+        for stage in stages(operations):
+            own = values.T[stage.operands], errors.T[stage.operands]
+            moved = change(stage.kind, stage.curve, *own)
+            stage.add(errors.T, np.nan_to_num(moved), is_signed=False)
     return errors
 
 

@@ -9,7 +9,7 @@ from treeopt.problem.forest import evaluate
 from treeopt.problem.structure import Points, Problem
 
 _KEPT = 8
-_BATCH = 1 << 19  # rows times features or trees, between two looks at the clock
+_BATCH = 1 << 19  # rows of `data` times terms or trees, between two looks at the clock
 _LEAST_SECONDS = 0.5
 
 
@@ -30,7 +30,7 @@ def best_rows(space: Space, problem: Problem, clock: Clock) -> Points:
 
     count, trees = space.table.n_rows if space.table else 0, len(problem.forest.score)
     deadline = clock.elapsed + max(clock.remaining / 2, _LEAST_SECONDS)
-    step = max(_BATCH // max(len(read), trees, 1), 1)
+    step = max(_BATCH // max(len(read) * len(problem.rows.constant), trees, 1), 1)
     best, values = Points(np.empty((0, len(read)), np.int32), np.empty((0, len(read)))), np.empty(0)
     for start in range(0, count, step):
         x = space.observed(read, slice(start, start + step))
