@@ -5,6 +5,8 @@ the rows instead, each times a dual that rises while the row is violated and fal
 So the point keeps crossing the boundary of the feasible inputs, near which the best ones lie.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from treeopt.problem.structure import Points, Rows
@@ -26,6 +28,10 @@ class IteratedLocalSearch:
         self._duals = np.ones(len(shared.problem.rows.constant))
         self._share, self._due = _SHARE, _AFTER
 
+    @cached_property
+    def _random(self) -> np.random.Generator:  # Most solves end before they need it.
+        return np.random.default_rng(0)
+
     def keep_up(self, work: float) -> None:
         """Take the steps that so much work of the search has earned."""
         while work > self._due:
@@ -38,15 +44,14 @@ class IteratedLocalSearch:
     def step(self) -> None:
         """Search locally and adapt the duals. A feasible point is then perturbed."""
         incumbent, duals = self._incumbent, self._duals
-        if self._point is None:
-            self._point, self._random = self._shared.middle(), np.random.default_rng(0)
-        rows = _summed(incumbent.linear_rows(self._point.cell), duals)
-        point = incumbent.local_search.improve(self._point, incumbent.problem.allowed, rows)
+        start = self._point or self._shared.middle()
+        rows = _summed(incumbent.linear_rows(start.cell), duals)
+        point = incumbent.local_search.improve(start, incumbent.problem.allowed, rows)
         incumbent.offer(point)
         is_violated = incumbent.evaluate(point)[2][1 : len(duals)] < 0
         duals[1:] *= _MOST_FACTOR ** (np.where(is_violated, 1, -1) * self._random.random())
         duals.clip(1 / _MOST_DUAL, _MOST_DUAL, out=duals)
-        is_stuck = np.array_equal(point.cell, self._point.cell)
+        is_stuck = np.array_equal(point.cell, start.cell)
         if not is_violated.any() or (is_stuck and self._random.random() < _GIVE_UP):
             best = incumbent.point if self._random.random() < _BACK_TO_BEST else None
             point = self._perturbed(best or point)
