@@ -353,6 +353,20 @@ def test_a_float32_column_adds_up_to_its_total(step, relation):
     assert plans[1].to_frame()["tv"].sum() <= 77.7 or step or relation == "=="
 
 
+def test_the_allowance_for_float32_does_not_list_one_input_for_ever(method):
+    model, data = campaign()
+    data, tv, halves = data.astype({"tv": np.float32}), feature("tv"), np.arange(21) / 2
+    contexts = data[["size", "web"]][:3]
+    uses = [
+        halves * model.predict(pd.DataFrame({"tv": halves}).assign(**row)[data.columns])
+        for row in contexts.to_dict("records")
+    ]
+    limit = total(tv * prediction(model)) <= 20.3
+    plan = treeopt.allocate(tv, contexts, data=data, step={"tv": 0.5}, constraints=limit)
+    assert plan.status == "optimal"
+    assert plan.value == sum(np.ix_(*[halves] * 3))[sum(np.ix_(*uses)) <= 20.3].max()
+
+
 def test_a_total_out_of_reach_says_how_near_it_can_come(method):
     data, terms = shop()
     contexts, sales = data.drop(columns="spend")[:4], terms["sales"].expression

@@ -26,6 +26,8 @@ from treeopt.problem.structure import Points
 from treeopt.solve.answers import Answer
 from treeopt.solve.prepared import Held, PreparedTask
 
+_GROWTH = 10
+
 
 class Listed(NamedTuple):
     """The pieces of some rows. Every other input is beaten, or loses at least `reach`."""
@@ -126,7 +128,9 @@ class Lister:
             ends = part.ends.copy()
             for index in reversed(range(len(self._weights))):
                 value, better = piece.value[0, index], ends.copy()
-                better[0, index] = max(value + self._resolution[index], ends[0, index])
+                # If an allowance for rounding let the point in below the limit, that must grow.
+                step = max(self._resolution[index], _GROWTH * (ends[0, index] - value))
+                better[0, index] = value + step
                 if better[:, index].sum() <= 0:
                     yield part._replace(ends=better)
                 ends[1, index] = max(-value - self._resolution[index], ends[1, index])
