@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from combined.worlds import Model, SingleWorld, TracedWorld, World
+from combined.worlds import LABELS, Model, SingleWorld, TracedWorld, World
 from scipy.optimize import milp
 from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
@@ -104,6 +104,33 @@ def test_a_window_holds_only_the_labels_that_its_constraints_allow():
     rules, tolerance = [prediction(model) >= -99, oak], {"kind": {"oak", "ash"}}
     safe = treeopt.window(rules, data=SUM.data, tolerance=tolerance)
     assert safe.ranges["kind"].values == ("oak",)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "options", "kinds"),
+    [
+        (A + 1, {"fixed": {"a": 2}}, ("ash", "oak", "yew")),
+        (3 + 2 * feature("kind").isin(["yew"]), {}, ("ash", "oak")),
+    ],
+)
+def test_a_window_counts_only_the_values_that_a_scenario_takes(scenario, options, kinds):
+    data = World("ascii", None, False).data
+    model = DecisionTreeRegressor().fit(data[["a", "b"]], (data.a > 3) & (data.b > 1))
+    rules = [prediction(model, fixed={"a": scenario}) <= 0.5, feature("kind").isin(LABELS)]
+    safe = treeopt.window(rules, data=data, **options)
+    assert (safe.width, safe.ranges["kind"].values) == (1, kinds)
+
+
+@pytest.mark.parametrize("factor", [-2, 0.5, 1.5])
+def test_a_worst_case_counts_each_probability_of_a_forest_by_its_own_factor(factor):
+    world = World("ascii", None, False)
+    model, shifts = Model(world, "forest", "multiclass"), np.array([-0.6, 0, 0.6])
+    objective = prediction(model.fitted, 0) + factor * prediction(model.fitted, 1)
+    rows = world.data[:12]
+    found = treeopt.optimize_many(objective, rows, data=world.data, tolerance={"a": 0.6})
+    each = (rows.assign(a=rows.a + shift) for shift in shifts)
+    worst = np.min([model.predict(own, 0) + factor * model.predict(own, 1) for own in each], 0)
+    assert found["value"].to_numpy() == pytest.approx(worst)
 
 
 def test_a_window_takes_in_a_missing_part_only_if_that_is_safe():

@@ -119,7 +119,11 @@ class Layout:
         return light
 
     def score_weights(self, source: Source, weights: np.ndarray) -> np.ndarray:
-        """A combination of one model's scores, as a combination of the problem's scores."""
+        """A combination of one model's scores, as a combination of the problem's scores.
+
+        Leaves that are vectors have only the combinations that the outputs need, and not their
+        multiples. Any other comes out as 0.
+        """
         combined = []
         for other, basis in self._bases.items():
             if other is not source:

@@ -40,9 +40,9 @@ class LinkedScore:
             self.softmax = Softmax(0, self._sign, np.array(classes, np.int32), chosen)
             return
         for output, own in formula.outputs.items():
-            weights = own / self.scale * output.plain.weights
-            self.weights += layout.score_weights(output.source, weights)
-            self.rounding += output.source.fitted.rounding * float(np.abs(weights).sum())
+            factor, weights = own / self.scale, output.plain.weights
+            self.weights += factor * layout.score_weights(output.source, weights)
+            self.rounding += output.source.fitted.rounding * float(np.abs(factor * weights).sum())
 
     @property
     def is_linear(self) -> bool:

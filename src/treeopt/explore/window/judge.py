@@ -28,13 +28,16 @@ class Judge:
         self._followers = Followers(task.layout)
         self._adversaries: dict[int, Adversary | NonlinearAdversary] = {}
         self.linear = []
+        # A scenario's feature has no interval of its own, so its ties decide what it takes.
+        first_pin = task.layout.tolerances.first_copy + len(task.layout.tolerances.feature)
+        ties = [row for tie in task.ties if tie.feature >= first_pin for row in tie.rows]
         for row, requirement in enumerate(task.requirements, 1):
             if not requirement.formula.outputs and not is_nonlinear(rows)[row]:
                 self.linear.append(row)
             elif task.row_limits[row - 1].is_idle:
                 continue
-            elif is_nonlinear(rows)[row] or self._followers.any:
-                own = extracted(rows, [row])
+            elif is_nonlinear(rows)[row] or self._followers.any or ties:
+                own = extracted(rows, [row, *ties])
                 own.constant[0] = 0.0
                 problem = task.problem._replace(rows=own)
                 self._adversaries[row] = NonlinearAdversary(self._followers, problem)

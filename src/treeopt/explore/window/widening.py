@@ -30,7 +30,7 @@ class SafeBox:
         self.low, self.high = np.nan_to_num(self._extent, posinf=0.0, neginf=0.0)
         chosen = np.arange(len(ranges))
         self.low[chosen] = self.high[chosen] = point[chosen]
-        self.inside = self._feature >= len(ranges)
+        self.inside = problem.allowed & (self._feature >= len(ranges))
         self.inside |= cell_mask(self._cells, locate(self._cells, chosen, point[chosen]))
         self._start, self._free = point, np.flatnonzero(~np.isnan(ranges))
 
