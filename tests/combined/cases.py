@@ -125,6 +125,8 @@ class Case:
 
     def __init__(self, seed):
         self.random, self.traits = np.random.default_rng(seed), set()
+        # Every third case draws rare options often, or several of them would hardly ever meet.
+        self._least_share = 0.4 * (seed % 3 == 0)
         relation = self.pick(None, None, None, *RELATIONS)
         kind = self.pick(World, World, World, SingleWorld, TracedWorld if relation else World)
         self.world = kind(self.pick("ascii", "accents", "numbers"), relation, self.chance(0.2))
@@ -145,7 +147,7 @@ class Case:
         return options[self.random.integers(len(options))]
 
     def chance(self, share):
-        return bool(self.random.random() < share)
+        return bool(self.random.random() < max(share, self._least_share))
 
     def model(self, targets=TARGETS):
         return Model(self.world, self.pick(*LIBRARIES), self.pick(*targets))

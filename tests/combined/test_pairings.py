@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from combined.worlds import LABELS, Model, SingleWorld, TracedWorld, World
+from combined.worlds import LABELS, Model, SingleWorld, TracedWorld, World, typical
 from scipy.optimize import milp
 from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
@@ -450,3 +450,25 @@ def test_a_float32_sum_passes_a_threshold_next_to_its_least_value():
         derived={"d": A + 0.3 * B},
     )
     assert result.value == 0.75
+
+
+def test_near_reads_the_right_cell_of_a_derived_feature_that_deviates():
+    world = World("numbers", "ratio", True)
+    model, judge = Model(world, "catboost", "number"), Model(world, "optimal", "binary")
+    rules = [~typical(world).near, treeopt.predicts(judge.fitted, 1)]
+    options = {"derived": {4: feature(0) / feature(1)}, "integer": [0, 2], "step": {1: 0.5}}
+    options |= {"data": world.as_fitted(world.data), "bounds": {3: {0, 1, 2}, 0: (2, 5)}}
+    options |= {"tolerance": {0: 0.6}, "constraints": rules, "threads": 1}
+    found = treeopt.alternatives(model.fitted, k=3, min_distance={0: 2, 2: 1}, **options)
+    assert (len(found), found.status) == (3, "optimal")
+    assert (typical(world).score(world.plain([result.x for result in found])) < 0).all()
+
+
+def test_advice_is_found_where_the_rows_of_a_ratio_are_nearly_parallel():
+    world = World("numbers", "ratio", False)
+    model, rows = Model(world, "xgboost", "multiclass"), [[2, 1.5, 1, 0, 4 / 3], [4, 2, 0, 2, 2]]
+    options = {"derived": {4: feature(0) / feature(1)}, "integer": [0, 2], "step": 0}
+    options |= {"data": world.as_fitted(world.data), "bounds": {3: {0, 1, 2}}, "norm": 0}
+    options |= {"immutable": [2], "weights": {0: 2, 1: 0.5}, "solver": treeopt.Search(node_limit=1)}
+    advice = treeopt.counterfactuals(model.fitted, rows, 0, **options)
+    assert model.classify(world.plain(advice)).tolist() == [0, 0]

@@ -23,6 +23,7 @@ from treeopt.model.outputs import combinations
 from treeopt.problem.cancel import Cancelling, Lineage
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import concatenated
+from treeopt.problem.forest import split_features
 from treeopt.problem.reach import MAX_NODES, Nodes, gather, reach
 from treeopt.problem.solver import Solver
 from treeopt.problem.structure import Forest
@@ -151,8 +152,8 @@ class Layout:
     @cached_property
     def is_read(self) -> np.ndarray:
         """Which features some tree splits on, directly or through their copy."""
-        is_read, split = np.zeros(len(self.cells.integer), bool), self.forest.split
-        is_read[self.splits.feature[split[split >= 0]]] = True
+        is_read = np.zeros(len(self.cells.integer), bool)
+        is_read[split_features(self.forest, self.splits)] = True
         is_read[self.tolerances.feature] |= is_read[self.tolerances.copies]
         for index, formula in self.derived.items():
             is_read[list(formula.features)] |= is_read[index]

@@ -25,6 +25,11 @@ def has_inputs(cells: Cells, allowed: np.ndarray) -> bool:
     return bool(np.logical_or.reduceat(allowed, cells.start[:-1]).all())
 
 
+def split_features(forest: Forest, splits: Splits) -> np.ndarray:
+    """The feature of each node that is no leaf."""
+    return splits.feature[forest.split[forest.split >= 0]]
+
+
 def scores_at(problem: Problem, cell: np.ndarray) -> np.ndarray:
     """The scores, shape (points, scores), for cells of shape (points, features)."""
     scores = np.tile(problem.forest.base, (len(cell), 1))

@@ -5,6 +5,7 @@ inputs. It is solved by iterative refinement: each LP finds a correction to the 
 sees it magnified, so that the LP solver's own tolerance falls below ours.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _MAGNIFIED = 1e4  # the size of each row, as the LP sees it
 # An input that is near 0 by accident says nothing about the size of its rows. So in each round of
 # refinement it counts as at least this share of its cell's width.
 _LEAST_SHARES = (2.0**-10, 2.0**-20, 2.0**-30, 2.0**-40)
+_BROKE_DOWN = 4  # the status of `linprog` for numerical trouble
 _LP_OPTIONS = {
     "presolve": False,
     "primal_feasibility_tolerance": _MAGNIFIED * SOLVER_FEASIBILITY / 10,
@@ -150,7 +152,9 @@ def _maximise(
     """The z in the box that maximises `gain @ z` with `constant + matrix @ z >= 0`; the duals."""
     from scipy.optimize import linprog
 
-    answer = linprog(-gain, -matrix, constant, bounds=box, method="highs-ds", options=_LP_OPTIONS)
+    solve = partial(linprog, -gain, -matrix, constant, bounds=box, options=_LP_OPTIONS)
+    if (answer := solve(method="highs-ds")).status == _BROKE_DOWN:
+        answer = solve(method="highs-ipm")  # The simplex method can fail on nearly parallel rows.
     if not answer.success:
         raise SolverError(
             f"The constraints could not be met exactly ({answer.message}). Give the features "

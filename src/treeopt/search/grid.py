@@ -13,7 +13,7 @@ import numpy as np
 from treeopt.core.jit import kernel, subkernel
 from treeopt.core.run import Run
 from treeopt.problem.cells import cell_features
-from treeopt.problem.forest import goes_left
+from treeopt.problem.forest import goes_left, split_features
 from treeopt.problem.structure import Forest, Problem, Splits
 
 _MOST_INPUTS = 60_000_000
@@ -34,14 +34,14 @@ class Grid:
     """For a problem with one score, and one row that adds offsets to it."""
 
     def __init__(self, problem: Problem, memory_limit: float) -> None:
-        self._problem, split = problem, problem.forest.split
-        self._features = np.unique(problem.splits.feature[split[split >= 0]])
+        self._problem = problem
+        self._features = np.unique(split_features(problem.forest, problem.splits))
         counts = np.add.reduceat(problem.allowed, problem.cells.start[:-1], dtype=np.intp)
         self._shape = counts[self._features].tolist()
         size = math.prod(self._shape)
         self.work = math.inf  # what a solve would take
         if len(self._shape) and size <= min(_MOST_INPUTS, memory_limit / 32):
-            self.work = _WORK_PER_INPUT * size + _WORK_PER_NODE * len(split)
+            self.work = _WORK_PER_INPUT * size + _WORK_PER_NODE * len(problem.forest.split)
 
     def best_cells(self, run: Run, tie: float) -> np.ndarray | None:
         """Each feature's cell at the optimum; None if time runs out, or it may be `tie` off."""

@@ -21,7 +21,7 @@ from treeopt.core.tolerances import (
 from treeopt.errors import SolverError
 from treeopt.problem.bounds import row_top
 from treeopt.problem.cells import cell_mask, has_slope
-from treeopt.problem.forest import evaluate, scores_at
+from treeopt.problem.forest import evaluate, scores_at, split_features
 from treeopt.problem.graph import is_nonlinear
 from treeopt.problem.operations import change, stages
 from treeopt.problem.solver import Outcome
@@ -82,9 +82,10 @@ def check_points(
     is_tied = np.empty((len(points.x), 0), bool)
     if task.ties:
         inside = box.inside
-        # Trees read the copy of a derived feature that deviates, so any cell of its own will do.
+        # Any cell of a derived feature that deviates will do, if trees read only its copy.
         if deviating := task.layout.tolerances.derived:
-            inside = inside | (problem.allowed & np.isin(task.layout.cell_feature, deviating))
+            unread = np.setdiff1d(deviating, split_features(problem.forest, problem.splits))
+            inside = inside | (problem.allowed & np.isin(task.layout.cell_feature, unread))
         is_tied = recomputed(task.layout, problem, task.ties, points, inside)
         if not is_tied.all():
             # Ties allow for rounding, so tidying can take a part just too far. Then it stays put.

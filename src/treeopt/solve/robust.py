@@ -28,7 +28,7 @@ from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import ANSWER_FEASIBILITY, SUM_ROUNDING, TIE
 from treeopt.errors import SolverError
 from treeopt.problem.edit import concatenated, splits_from_runs
-from treeopt.problem.forest import evaluate
+from treeopt.problem.forest import evaluate, split_features
 from treeopt.problem.graph import appended, blank_row, extracted, is_nonlinear, with_minimum
 from treeopt.problem.operations import CURVE, Operation
 from treeopt.problem.polish import row_values
@@ -408,12 +408,12 @@ def _anchor_at(node: _Node, cell: np.ndarray, worst: _Cases) -> _Anchor:
 
 def _dominated(layout: Layout, problem: Problem) -> np.ndarray:
     """The cells whose deviations include all those of a neighbour, which is otherwise as good."""
-    (first, last), rows, split = layout.deviations, problem.rows, problem.forest.split
+    (first, last), rows = layout.deviations, problem.rows
     # A plain feature matters only through its copy: no term and no tree reads the chosen value.
     is_plain = np.zeros(len(problem.cells.integer), bool)
     is_plain[layout.tolerances.feature] = True
     is_plain[[*layout.derived, *layout.derived_parts]] = False
-    is_plain[problem.splits.feature[split[split >= 0]]] = False
+    is_plain[split_features(problem.forest, problem.splits)] = False
     is_plain[layout.cell_feature[rows.slope.any(axis=0) | rows.offset.any(axis=0)]] = False
     cell = np.flatnonzero(problem.allowed & is_plain[layout.cell_feature])
     is_dominated = np.zeros(len(first), bool)
