@@ -157,6 +157,17 @@ def test_classifiers_with_target_statistics(labels):
     check_counterfactuals(case)
 
 
+@pytest.mark.parametrize("loss", ["MultiRMSE", "SurvivalAft"])
+def test_statistics_of_several_targets_are_refused_but_frequencies_are_read(loss):
+    X, y = with_two_categories()
+    targets = np.exp(np.sort(np.column_stack([y, np.cos(y)])) / 4)
+    with pytest.raises(treeopt.UnsupportedModelError, match="several target columns"):
+        treeopt.Ensemble.from_model(fit_statistics(X, targets, loss_function=loss), X)
+    counts = {"simple_ctr": "Counter", "combinations_ctr": "Counter"}
+    model = fit_statistics(X, targets, loss_function=loss, **counts)
+    np.testing.assert_allclose(treeopt.Ensemble.from_model(model, X).predict(X), model.predict(X))
+
+
 def test_statistics_of_labels_that_are_new_or_misspelled():
     X, y = with_two_categories()
     model = fit_statistics(X, y)

@@ -21,6 +21,13 @@ _MULTIPLIER = 0x4906BA494954CB65
 _EMPTY_BUCKET = 2**64 - 1
 _MOST_ENTRIES = 30_000_000  # in the table of one combination
 _ENTRIES_AT_ONCE = 1 << 20  # that are looked up, so that Ctrl-C is heard
+_OF_SEVERAL_TARGETS = (
+    "MultiRMSE",
+    "MultiRMSEWithMissingValues",
+    "MultiLogloss",
+    "MultiCrossEntropy",
+    "PythonUserDefinedMultiTarget",
+)
 
 
 class _Counts(NamedTuple):
@@ -41,6 +48,7 @@ class Statistics:
         self._entries = info.get("ctrs", ())
         if self._entries:
             _check_settings(document["model_info"].get("params", {}))
+            _check_targets(document)
         self._counts = {key: _read_counts(own) for key, own in document.get("ctr_data", {}).items()}
         # A model numbers its splits: the numeric ones, the one-hot ones, and then these.
         first = sum(len(entry["borders"] or ()) for entry in self._numeric.values())
@@ -128,6 +136,20 @@ def _check_settings(parameters: dict[str, Any]) -> None:
                 "target, and its export keeps just one of them. Refit it with one "
                 "TargetBorderCount and TargetBorderType for each type."
             )
+
+
+def _check_targets(document: dict[str, Any]) -> None:
+    """Nor does the export tell the tables of several targets apart. Frequencies need no target."""
+    loss = document["model_info"].get("params", {}).get("loss_function", {}).get("type")
+    is_wide = len(document["scale_and_bias"][1]) > 1
+    has_several = loss == "SurvivalAft" or (is_wide and loss in _OF_SEVERAL_TARGETS)
+    kinds = {entry["ctr_type"] for entry in document["features_info"]["ctrs"]}
+    if has_several and not kinds <= {"Counter", "FeatureFreq"}:
+        raise UnsupportedModelError(
+            "This CatBoost model has statistics of several target columns, and its export keeps "
+            "those of just one. Refit it with a one_hot_max_size that covers every category, or "
+            "fit a model for each target."
+        )
 
 
 def _read_counts(table: dict[str, Any]) -> _Counts:
