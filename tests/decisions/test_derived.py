@@ -220,6 +220,45 @@ def test_each_row_of_the_data_is_a_context_with_an_answer(held, width, dtype):
         assert treeopt.optimize(model, fixed=row.to_dict(), **options).value == frame.value[index]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("shifts", [(-20, 0, 0), (1000, -1020, 0)], ids=["signs", "cancelling"])
+def test_a_given_total_admits_the_rows_of_the_data_whatever_its_terms(shifts, dtype):
+    """The thresholds of c are values in the data, and not round ones."""
+    table = pd.DataFrame(np.random.default_rng(0).uniform(0, 20, (300, 3)) + shifts, None, [*"abc"])
+    table = table.assign(total=table.sum(axis=1)).astype(dtype)
+    model = MODELS["xgboost"]().fit(table, np.sin(table.total / 3) + np.sin(table.c))
+    options, own = {"data": table, "derived": {"total": DECLARED["total"]}}, model.predict(table)
+    for given in table.drop(columns="c"), table:
+        frame = treeopt.optimize_many(model, given, **options)
+        assert (frame.value >= own).all()
+        np.testing.assert_allclose(given.join(frame).c, table.c, atol=1e-6 * np.abs(shifts).max())
+        for index, row in given[:5].iterrows():
+            assert treeopt.optimize(model, fixed=row.to_dict(), **options).value >= own[index]
+
+
+def test_the_rows_of_a_plan_may_hold_a_derived_feature():
+    model, table = fitted(0)
+    totals = [8, 11, 14]
+    budget = treeopt.total(f("a")) <= 9
+    options = {"data": table, "derived": DECLARED, "constraints": budget}
+    plan = treeopt.allocate(model, pd.DataFrame({"total": totals}), **options)
+    rows = [table[table.total == own] for own in totals]
+    values = sum(np.ix_(*map(model.predict, rows)))
+    is_within = sum(np.ix_(*(own.a for own in rows))) <= 9
+    assert plan.value == pytest.approx(values[is_within].max(), rel=1e-5)
+    assert plan.value < values.max() - 0.01
+    assert plan.to_frame()[[*"abc"]].sum(axis=1).tolist() == totals
+
+
+def test_the_changes_of_an_array_leave_out_what_its_pipeline_computes():
+    first = FunctionTransformer(lambda X: np.c_[X, X[:, 0] + X[:, 1]])
+    rows = PARTS[["a", "b"]].to_numpy()
+    model = make_pipeline(first, DecisionTreeRegressor()).fit(rows, rows.sum(axis=1) > 8)
+    target = [prediction(model) >= 1]
+    advice = treeopt.counterfactuals(model, [[3, 4]], target, data=rows, immutable=[0])
+    assert treeopt.what_changes([[3, 4]], advice).to_numpy().tolist() == [[1, 4, 6]]
+
+
 def shares(d):
     return d.assign(total=d.a + d.b, share=d.a / (d.a + d.b))
 

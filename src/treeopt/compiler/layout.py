@@ -62,6 +62,8 @@ class Layout:
             sorted({i for own in self.derived.values() for i in own.features}), np.intp
         )
         self.held = [i for i in map(self.space.find, limits.held) if i is not None]
+        extents = np.bincount(domain.feature, 1 + (domain.low < domain.high))
+        self.given = {*self.held, *np.flatnonzero(extents == 1).tolist()}  # held or fixed
         copied = (*self.tolerances.feature.tolist(), *(index for index, _ in resolver.pins))
         self.originals = (*range(len(self.space.names)), *copied)
         self._bases = _score_bases(self.outputs)
@@ -78,13 +80,18 @@ class Layout:
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
             entering = np.setdiff1d(entering, [*self.tolerances.copies, *self._stepwise(domain)])
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
-            writable = Writable(self.space, domain, entering, bounded, named, deviating)
+            kept = Values.joined([named, *self._determined()])
+            writable = Writable(self.space, domain, entering, bounded, kept, deviating)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
             # A share of a number deviates linearly only to one side of 0.
             signed = np.intersect1d(
                 deviating[self.tolerances.share[~self.tolerances.is_derived] > 0],
                 self.derived_parts,
             )
+            # So does the rounding that a given float32 feature allows its terms.
+            for index in self.given.intersection(self.derived):
+                if self.kinds.float32[own := [index, *self.derived[index].features]].any():
+                    signed = np.union1d(signed, own)
             thresholds.append(Values(signed, 0.0 * signed))
         every = [*thresholds, *more_thresholds]
         self._plan = domain, self.sources, every, writable, self.tolerances
@@ -95,6 +102,16 @@ class Layout:
         smooth = domain.feature[(domain.low < domain.high) & ~self.kinds.has_step[domain.feature]]
         parts = set(smooth.tolist())
         return [index for index, own in self.derived.items() if parts.isdisjoint(own.features)]
+
+    def _determined(self) -> list[Values]:
+        """The values in `data` of each part that is the only free one of a given feature.
+
+        Such a part cannot move to a round number, and xgboost's thresholds are values in `data`.
+        """
+        free = [self.derived[i].features - self.given for i in self.given & self.derived.keys()]
+        parts = [np.array([*own]) for own in free if len(own) == 1]
+        values = [np.unique(self.space.observed(part)) for part in parts]
+        return [Values(part.repeat(len(own)), own) for part, own in zip(parts, values, strict=True)]
 
     def name_of(self, feature: int) -> Hashable:
         """The name of a feature, or of the one that it is a copy of."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from treeopt.compiler.curves import INVERSES
 from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at, span_of
+from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.formulas import (
     CellValues,
     Compound,
@@ -96,7 +97,8 @@ def tying(
     """The problem without values that a derived feature cannot take; its ties; their rounding."""
     least, most = finite_span(layout, problem, feature, formula)
     share = FLOAT32_ROUNDING * is_single(layout, feature, formula)
-    size = max(abs(least), abs(most))
+    missed = _missed_if_given(layout, feature, formula)
+    size = max(abs(least), abs(most), _largest_terms(problem, formula) if missed.parts else 0.0)
     if layout.kinds.float32[[*formula.features]].any():
         # The parts end where they are stored, but steps and policies reach their exact ends.
         least, most = least - FLOAT32_ROUNDING * size, most + FLOAT32_ROUNDING * size
@@ -111,9 +113,7 @@ def tying(
     room = _room_at_rows(layout, narrower, feature, formula, at_rows)
     limits: list[Any]
     if _needs_own_value(layout, problem, feature, formula):
-        # A value that is given was rounded when it was computed, so its parts may miss it as far.
-        missed = share * _sign_if_given(layout, narrower, feature)
-        limits = [Formula({feature: 1.0 + sign * missed}) for sign in (-1, 1)]
+        limits = [summed([Formula({feature: 1.0}), missed.times(sign)]) for sign in (-1, 1)]
         if room.any():
             pairs = zip(limits, (-room, room), strict=True)
             limits = [summed([value, _as_formula(feature, own)]) for value, own in pairs]
@@ -122,6 +122,8 @@ def tying(
         if margin := _margin(layout, narrower, feature, formula) if keeps_off else 0.0:
             kept = _kept_values(layout, feature, formula, at_rows)
             low, high = _moved_inwards(layout, feature, (low, high), margin, kept, share)
+        elif missed.parts:
+            room = np.fmax(room, share * size)
         elif share:
             room = np.fmax(room, share * np.fmax(np.abs(low), np.abs(high)))
         limits = [np.fmax(low - room, least), np.fmin(high + room, most)]
@@ -141,10 +143,21 @@ def _allowed_ends(problem: Problem, feature: int) -> tuple[np.ndarray, np.ndarra
     return low, high
 
 
-def _sign_if_given(layout: Layout, problem: Problem, feature: int) -> int:
-    """The sign that all values of a fixed or held feature share, or else 0."""
-    low, high = finite_extent(problem.cells, problem.allowed)[:, feature]
-    return int(low >= 0) - int(high <= 0) if feature in layout.held or low == high else 0
+def _missed_if_given(layout: Layout, feature: int, formula: Formula) -> Formula:
+    """How far its parts may miss a given value, which float32 has rounded along with its terms."""
+    if feature not in layout.given or not is_single(layout, feature, formula):
+        return Formula({})
+    sizes = {part: abs(c) for part, c in formula.parts.items() if isinstance(part, int)}
+    sizes[feature] = 1.0 if formula.is_linear else 2.0
+    features, slope = np.array(list(sizes)), FLOAT32_ROUNDING / 2 * np.array(list(sizes.values()))
+    return Formula({DistanceTerm(features, 0.0 * slope, slope, 0.0 * slope): 1.0})
+
+
+def _largest_terms(problem: Problem, formula: Formula) -> float:
+    """The size of a formula's largest linear term, which is above its own if terms cancel."""
+    sizes = np.nan_to_num(np.abs(finite_extent(problem.cells, problem.allowed))).max(axis=0)
+    terms = (abs(c) * sizes[part] for part, c in formula.parts.items() if isinstance(part, int))
+    return float(max(terms, default=0.0))
 
 
 def _needs_own_value(layout: Layout, problem: Problem, feature: int, formula: Formula) -> bool:
@@ -152,6 +165,9 @@ def _needs_own_value(layout: Layout, problem: Problem, feature: int, formula: Fo
     is_read = has_slope(problem)[feature] or feature in layout.derived_parts
     # A context gives a value, and not just a cell, that the other parts must make up.
     is_made_up = feature in layout.held and not formula.features.issubset(layout.held)
+    # The room for a sum's rounding goes with the values of its terms.
+    if feature in layout.given and formula.is_linear and is_single(layout, feature, formula):
+        is_made_up |= not formula.features.issubset(layout.given)
     has_step = layout.has_own_step[feature] & layout.kinds.has_step[feature]
     return bool(is_read or is_made_up or has_step)
 

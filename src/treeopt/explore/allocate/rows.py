@@ -204,7 +204,8 @@ class RowProblem:
         """The limits that keep each derived feature in its cell, as its parts move in theirs."""
         ties = [tie for tie in self.task.ties if is_wide[list(tie.formula.features)].any()]
         for tie in ties:
-            if any(tie.feature in features_of(limit)[0] for limit in tie.limits):
+            is_sized = any(tie.feature in features_of(limit)[0] for limit in tie.limits)
+            if is_sized and tie.feature not in self.layout.given:
                 name = self.layout.name_of(tie.feature)
                 raise InputError(
                     f"allocate takes no `step` for the derived {name!r}. Give its parts one."

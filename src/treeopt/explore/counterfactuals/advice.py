@@ -148,6 +148,8 @@ def what_changes(rows: Any, advice: pd.DataFrame, *, prefix: str = "") -> pd.Dat
     names = [str(label).removeprefix(prefix) for label in labels] if prefix else labels
     if prefix and all(name.isdecimal() for name in names):
         names = list(map(int, names))
+    if table.names is None:  # The columns that a pipeline computes, and helpers, come last.
+        names = names[: table.width]
     positions = table.locate(names, partial=True)
     owners = _owners(_index(rows, table), advice.index)
     has_answer, changes = advice["distance"].notna().to_numpy(), []
