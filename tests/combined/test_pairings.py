@@ -121,6 +121,32 @@ def test_a_window_counts_only_the_values_that_a_scenario_takes(scenario, options
     assert (safe.width, safe.ranges["kind"].values) == (1, kinds)
 
 
+@pytest.mark.parametrize(("name", "value"), [("c", True), ("kind", "yew")])
+def test_a_window_follows_what_is_derived_from_bools_and_labels(name, value):
+    data = every_row({"a": [0.0, 1.0], "b": [False, True], "c": [False, True], "kind": LABELS})
+    data["d"] = 1 * data.b + (data[name] == value)
+    model, formula = stumps("ad", (1, 1.5, 0, 1)), B + feature(name).isin([value])
+    safe = treeopt.window(prediction(model) <= 0.5, data=data, derived={"d": formula})
+    is_inside = [all(row[k] in safe.ranges[k] for k in ("b", name)) for row in data.iloc]
+    assert (safe.width, set(data.d[is_inside])) == (1, {0, 1})
+
+
+def test_a_window_leaves_out_a_tie_with_a_strict_limit():
+    data = every_row({"a": [0.0, 1.0], "b": [0.0, 1.0]}).eval("d = a * b")
+    model = stumps("abd", (0, 0.75, 1, 0.5), (2, 0.1, 0.25, 0))
+    rule = ~(prediction(model) <= 0.5)
+    safe = treeopt.window(rule, data=data, derived={"d": A * B}, fixed={"b": 0.2})
+    assert (safe.ranges["a"].low, safe.ranges["a"].high) == (0, 0.75)
+
+
+def test_a_window_may_touch_a_cell_of_a_derived_feature_that_it_never_enters():
+    data = every_row({"a": [0, 1, 2], "b": [0, 1]}).eval("d = a + b")
+    # Only a > 0.5 with d <= 0.5 is unsafe, which takes a negative b.
+    model = stumps("abd", (0, 0.5, 0, 1), (2, 0.5, 1, 0))
+    safe = treeopt.window(prediction(model) <= 1.5, data=data, derived={"d": A + B})
+    assert safe.width == 1
+
+
 @pytest.mark.parametrize("factor", [-2, 0.5, 1.5])
 def test_a_worst_case_counts_each_probability_of_a_forest_by_its_own_factor(factor):
     world = World("ascii", None, False)

@@ -3,14 +3,15 @@
 import numpy as np
 
 from treeopt.compiler.formulas import Evaluator
+from treeopt.compiler.rows import formula_rows
 from treeopt.core.clock import Clock
 from treeopt.core.run import Run, Status
-from treeopt.core.tolerances import SUM_ROUNDING
+from treeopt.core.tolerances import NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.explore.series import Stopped
 from treeopt.explore.window.linear import widest_corner
-from treeopt.problem.bounds import feature_tops
+from treeopt.problem.bounds import feature_tops, score_spans
 from treeopt.problem.cells import allowed_extent
-from treeopt.problem.graph import extracted, is_nonlinear
+from treeopt.problem.graph import appended, extracted, is_nonlinear
 from treeopt.solve.adversary import Adversary
 from treeopt.solve.answers import meets
 from treeopt.solve.nonlinear.adversary import NonlinearAdversary
@@ -28,16 +29,18 @@ class Judge:
         self._followers = Followers(task.layout)
         self._adversaries: dict[int, Adversary | NonlinearAdversary] = {}
         self.linear = []
-        # A scenario's feature has no interval of its own, so its ties decide what it takes.
-        first_pin = task.layout.tolerances.first_copy + len(task.layout.tolerances.feature)
-        ties = [row for tie in task.ties if tie.feature >= first_pin for row in tie.rows]
+        # A derived feature or a scenario has no interval of its own, so its ties decide what it
+        # takes. Those that deviate are left to the followers.
+        tied = [tie for tie in task.ties if tie.feature not in task.layout.tolerances.derived]
+        self._is_tied = np.isin(task.layout.cell_feature, [tie.feature for tie in tied])
+        ties = [formula for tie in tied for formula in tie.limits]
         for row, requirement in enumerate(task.requirements, 1):
             if not requirement.formula.outputs and not is_nonlinear(rows)[row]:
                 self.linear.append(row)
             elif task.row_limits[row - 1].is_idle:
                 continue
             elif is_nonlinear(rows)[row] or self._followers.any or ties:
-                own = extracted(rows, [row, *ties])
+                own = appended(extracted(rows, [row]), formula_rows(task.layout, ties))
                 own.constant[0] = 0.0
                 problem = task.problem._replace(rows=own)
                 self._adversaries[row] = NonlinearAdversary(self._followers, problem)
@@ -45,6 +48,8 @@ class Judge:
                 softmax = [term for term in rows.softmax if term.row == row]
                 offset = rows.offset[row] + rows.slope[row] * low  # Such a cell is a single value.
                 self._adversaries[row] = Adversary(task.layout, rows.weights[row], softmax, offset)
+        forest = task.problem.forest
+        self._size = np.abs(score_spans(forest, np.eye(len(forest.base)))).max(initial=0.0)
         self.slopes = rows.slope[self.linear][:, task.problem.cells.start[:-1]]  # (rows, features)
 
     def linear_bound(self, ranges: np.ndarray) -> float:
@@ -76,7 +81,7 @@ class Judge:
         self, inside: np.ndarray, low: np.ndarray, high: np.ndarray, clock: Clock
     ) -> bool:
         """`inside` flags the chosen cells, and those of the copies are worked out here."""
-        layout, allowed = self.task.layout, inside.copy()
+        layout, allowed = self.task.layout, np.where(self._is_tied, self.problem.allowed, inside)
         (first, last), tolerances, starts = layout.deviations, layout.tolerances, layout.cells.start
         # A missing number stays missing, whereas any label may turn into any that occurs.
         is_missing = np.isnan(layout.cells.low) & ~layout.cells.categorical[layout.cell_feature]
@@ -100,14 +105,15 @@ class Judge:
         # Either-or has that rounding in the rows of its choices, whose limits come last.
         limits = (limit, *self.task.row_limits[len(self.task.requirements) :])
         doubt = 2 * max(own.for_link + own.for_sums for own in limits)
-        doubt += SUM_ROUNDING * abs(constant)
+        # A search passes over what ties with its cutoff, and a strict limit fails on a tie.
+        doubt += 10 * NONLINEAR_TIE * (abs(constant) + self._size)
         adversary = self._adversaries[row]
         for is_quick in (True, False):
             run = Run(clock, self._threads, cutoff=constant - doubt, first_feasible=is_quick)
             if isinstance(adversary, Adversary):
                 found = adversary.search(run, allowed)
             else:
-                found = adversary.search(run, allowed, ends[0], ends[1])
+                found = adversary.search_reached(run, allowed, ends[0], ends[1])
             if found.status == Status.INFEASIBLE or found.value > constant:
                 return found.status == Status.INFEASIBLE
             if found.status not in (Status.OPTIMAL, Status.GAP_LIMIT):

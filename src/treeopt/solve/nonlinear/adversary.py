@@ -72,14 +72,13 @@ class NonlinearAdversary:
     def worst(self, cell: np.ndarray, clock: Clock | None = None) -> np.ndarray | None:
         key = self._key(cell)
         while key not in self._worst:
-            found = self.search(
-                Run(clock or Clock()), self._plain.deviations(cell), *self._ends(cell)
-            )
+            run, (low, high) = Run(clock or Clock()), self._ends(cell)
+            found = self.search(run, self._plain.deviations(cell), low, high)
             if found.status != Status.OPTIMAL or found.point is None:
                 return None
             point, followers = found.point, self._followers
             if followers.any:
-                point.x[followers.parts] = values = self._deepest(point, clock or Clock())
+                point.x[followers.parts] = values = self._deepest(point, low, high, run.clock)
                 place = followers.places(self._user_x, point.cell, values)
                 reached = followers.following(self._user_x, point.cell, place)
                 # The solver may take a value on a threshold to lie on its other side.
@@ -99,6 +98,23 @@ class NonlinearAdversary:
         found = solver.prepare(problem).solve(run)
         if found.status == Status.INTERRUPTED:
             raise KeyboardInterrupt
+        return found
+
+    def search_reached(
+        self, run: Run, allowed: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> Outcome:
+        """`search`, without the cells that derived copies only touch from the other side."""
+        own, followers, cells = self.at(self._x, self._user_x), self._followers, self.problem.cells
+        while (found := own.search(run, allowed, low, high)).point is not None and followers.any:
+            (cell, x), parts = found.point, followers.parts
+            ends = np.fmax(low, cells.low[cell])[parts], np.fmin(high, cells.high[cell])[parts]
+            if (followers.located(x, cell, x[parts].clip(*ends)) != cell).any():
+                x[parts] = own._deepest(found.point, low, high, run.clock)
+            x[parts] = x[parts].clip(*ends)
+            missed = set(cell[followers.located(x, cell, x[parts]) != cell].tolist())
+            if missed <= own._missed:
+                break
+            own._missed |= missed
         return found
 
     def local_worst(self, cell: np.ndarray) -> np.ndarray:
@@ -126,12 +142,14 @@ class NonlinearAdversary:
     def _key(self, cell: np.ndarray) -> bytes:
         return np.packbits(self._plain.deviations(cell)).tobytes()
 
-    def _deepest(self, found: Points, clock: Clock) -> np.ndarray:
+    def _deepest(
+        self, found: Points, low: np.ndarray, high: np.ndarray, clock: Clock
+    ) -> np.ndarray:
         """Values of the parts that keep the derived copies as far within their cells as can be."""
         worst = found.cell
         blank = blank_row(self.problem.rows)
         allowed = cell_mask(self.problem.cells, worst)
-        problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
+        problem = self._within(self.problem._replace(rows=blank), allowed, low, high)
         rows = problem.rows
         ties = rows.required
         for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):

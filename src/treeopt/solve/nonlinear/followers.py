@@ -89,11 +89,17 @@ class Followers:
 
     def following(self, x: np.ndarray, cell: np.ndarray, place: np.ndarray | None) -> np.ndarray:
         """One point's cells, with those that the derived copies take at some places."""
+        cells = self.layout.cells
+        values = self.values(np.clip(x, cells.low[cell], cells.high[cell]), cell, place)
+        return self.located(x, cell, values)
+
+    def located(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Likewise, at some values of the parts."""
         cells, cell = self.layout.cells, cell.copy()
         x = np.where(
             cells.categorical, cells.low[cell], np.clip(x, cells.low[cell], cells.high[cell])
         )
-        value = self.completed(x, self.values(x, cell, place))[self.copies]
+        value = self.completed(x, values)[self.copies]
         found = locate(cells, self.copies, value)
         cell[self.copies] = np.where(found >= 0, found, cells.start[self.copies])
         return cell
