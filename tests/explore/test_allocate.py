@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.tree import DecisionTreeRegressor
 from support.allocation_oracle import (
     CHOICES,
     all_plans,
@@ -439,3 +440,15 @@ def test_a_misplaced_total_is_refused():
         for objective in (model, total(model) + 1)
     ]
     assert plans[1].value == pytest.approx(plans[0].value + 1)
+
+
+@pytest.mark.parametrize("seed", [3, 6])
+def test_a_plan_is_proved_though_each_row_alone_would_cost_nothing(seed):
+    data = pd.DataFrame(np.argwhere(np.ones((6, 4))), columns=["store", "units"])
+    prices = np.random.default_rng(seed).random(24) + 0.1
+    cost = prediction(DecisionTreeRegressor().fit(data, prices)) * feature("units")
+    stores, demand = data[["store"]][::4], total(feature("units")) >= 8
+    plan = treeopt.allocate(cost, stores, "min", data=data, constraints=demand)
+    costs = sum(np.ix_(*prices.reshape(6, 4) * np.arange(4)))
+    assert plan.status == "optimal"
+    assert plan.value == pytest.approx(costs[np.indices(costs.shape).sum(axis=0) >= 8].min())

@@ -375,6 +375,15 @@ def test_labels_that_the_model_does_not_store_or_has_not_seen(library):
     assert (parts.decode()[1].x["kind"], parts.decode()[1].value) == ("new", new)
 
 
+def test_a_choice_may_hold_the_number_that_a_model_takes_for_missing():
+    X = np.array([[1.0], [2.0], [-999.0]] * 3)
+    model, host = XGBRegressor(n_estimators=3, missing=-999, n_jobs=1).fit(X, X == -999), SCIP()
+    choice = {value: host.variable(0, 1, "B") for value in (1, 2, -999)}
+    best = host.maximise(treeopt.embed(host.model, model, {0: choice}).output)
+    assert best == pytest.approx(model.predict(X).max())
+    assert host.value(choice[-999]) == pytest.approx(1)
+
+
 def test_relations_in_the_data_do_not_bind_the_inputs():
     table, host = pd.DataFrame(np.indices([9, 9]).reshape(2, -1).T / 4, columns=["a", "b"]), SCIP()
     table["total"] = table["a"] + table["b"]

@@ -116,7 +116,9 @@ def read_row(row: dict[Any, Any], space: Space, host: Host) -> Inputs:
                 (space.encode(index, label), _switch(binary, name, host))
                 for label, binary in value.items()
             ]
-            bounds[name] = {label for label in value if not is_missing(label)}
+            # A model may take a number, such as -999, for missing.
+            pairs = zip(value, switches[index], strict=True)
+            bounds[name] = {label for label, (code, _) in pairs if not math.isnan(code)}
             may_be_missing += [name] * (len(bounds[name]) < len(value))
         elif (total := host.linear(value)) is None:
             fixed[name] = _constant(value, name)

@@ -111,19 +111,25 @@ class PlanSearch:
         # Each side by itself comes first, so that a time limit is likely to find a feasible plan.
         units = np.roll(np.eye(len(self._constants)), -1, axis=0)
         bounds = {weights.tobytes(): self._bound_at(offers, pricer, weights) for weights in units}
-        spread, self._size = pricer.spread, np.abs(self._best).sum()
-        is_linear = all(formula.is_linear for formula in self._rows.formulas)
-        self._tie = NONLINEAR_TIE * (min(spread, self._size) if is_linear else self._size)
-        self._tie += SUM_ROUNDING * self._size
+        spread, size = pricer.spread, np.abs(self._best).sum()
+        self._measure(spread, size)
         for _ in range(_MOST_PASSES):
             weights, reached = pricer.best_prices(offers.known)
             if (key := weights.tobytes()) in bounds:
                 return
             bounds[key] = self._bound_at(offers, pricer, weights)
+            self._measure(spread, size)
             is_close = self._goal.is_close(reached, reached + _GROWTH * (self.bound - reached))
             is_close |= self.bound - reached <= _PRICE_PRECISION * spread / len(self._best)
             if offers.is_table or (weights[0] and is_close):
                 return
+
+    def _measure(self, spread: float, size: float) -> None:
+        """`size` is that of the gain without prices, which is 0 if a cost need not be spent."""
+        self._size = max(size, abs(self.bound))
+        is_linear = all(formula.is_linear for formula in self._rows.formulas)
+        self._tie = NONLINEAR_TIE * (min(spread, self._size) if is_linear else self._size)
+        self._tie += SUM_ROUNDING * self._size
 
     def _bound_at(self, offers: Offers, pricer: Pricer, weights: np.ndarray) -> float:
         """Ask the rows. Without a weight on the gain, a bound below 0 means that no plan exists."""
