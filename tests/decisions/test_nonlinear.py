@@ -147,6 +147,17 @@ def test_a_limit_that_the_best_input_meets_exactly_admits_it():
         assert result.value == (GRID.a + GRID.b / 10)[revenue >= limit].min()
 
 
+@pytest.mark.parametrize("offset", [0, 10, 1000])
+@pytest.mark.parametrize("ratio", [6.1 / 13.1, 19.1 / 10.7])
+def test_a_ratio_of_two_free_numbers_may_be_held_equal_to_a_number(ratio, offset):
+    limit = f("c") / f("b") + f("a") == ratio + offset
+    options = {"bounds": {"b": (1, 20), "c": (0, 20)}, "fixed": {"a": offset}}
+    for sense, best in ("min", ratio), ("max", min(20, 20 * ratio)):
+        result = treeopt.optimize(f("c"), sense, constraints=[limit], **options)
+        assert result.value == pytest.approx(best)
+        assert result.x["c"] / result.x["b"] == pytest.approx(ratio)
+
+
 def test_a_choice_on_one_feature_leaves_a_gap_and_a_negation_is_strict():
     bounds, slag = {"slag": (0, 100)}, f("slag")
     gap = (slag == 0) | (slag >= 60)

@@ -21,9 +21,11 @@ _MAGNIFIED = 1e4  # the size of each row, as the LP sees it
 # refinement it counts as at least this share of its cell's width.
 _LEAST_SHARES = (2.0**-10, 2.0**-20, 2.0**-30, 2.0**-40)
 _BROKE_DOWN = 4  # the status of `linprog` for numerical trouble
+_LEAST_ENTRY, _LARGEST_ENTRY = 2e-9, 1e12  # HiGHS takes an entry of 1e-9 or less for 0
+_LP_FEASIBILITY = _MAGNIFIED * SOLVER_FEASIBILITY / 10
 _LP_OPTIONS = {
     "presolve": False,
-    "primal_feasibility_tolerance": _MAGNIFIED * SOLVER_FEASIBILITY / 10,
+    "primal_feasibility_tolerance": _LP_FEASIBILITY,
     "dual_feasibility_tolerance": 1e-10,  # the least that HiGHS takes
 }
 
@@ -118,7 +120,11 @@ def _best_step(
     """
     # A constraint that no step moves is known to hold, if only to the tolerance.
     constant = np.where(slope[1:].any(axis=1), values[1:], 1.0)
-    unit = 1 / np.abs(slope[1:]).max(axis=0)
+    # A column's largest entry becomes 1, or more where the LP would drop one that moves its row.
+    entries = np.abs(slope[1:])
+    unit, matters = 1 / entries.max(axis=0), entries * (high - low) > _LP_FEASIBILITY
+    least = entries.min(axis=0, where=matters, initial=np.inf)
+    unit = np.clip(_LEAST_ENTRY / least, unit, _LARGEST_ENTRY * unit)
     gain, matrix, box = (
         slope[0] * unit,
         slope[1:] * unit,
@@ -141,7 +147,7 @@ def _best_step(
     try:
         step, duals = _maximise(gain * emphasis, matrix, constant + shortfall, box)
     except SolverError:  # Phase 1 has used the LP's tolerance, which phase 2 need not grant again.
-        shortfall = -(constant + matrix @ step.clip(*box.T)).min()
+        shortfall = 2 * _LP_FEASIBILITY - (constant + matrix @ step.clip(*box.T)).min()
         step, duals = _maximise(gain * emphasis, matrix, constant + shortfall, box)
     return step * unit, np.append(emphasis, duals)
 
