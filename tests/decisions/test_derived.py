@@ -250,6 +250,17 @@ def test_the_rows_of_a_plan_may_hold_a_derived_feature():
     assert plan.to_frame()[[*"abc"]].sum(axis=1).tolist() == totals
 
 
+def test_the_parts_in_a_plan_make_up_a_held_curve():
+    table = pd.DataFrame(np.random.default_rng(15).uniform(1, 20, (99, 2)), columns=[*"ac"])
+    table["log_a"] = np.log(table.a)
+    model = MODELS["forest"]().fit(table, np.sin(4 * table.log_a) + np.sin(table.a) + table.c / 9)
+    budget = treeopt.total(f("c")) <= table.c[:4].sum()
+    options = {"data": table, "derived": {"log_a": DECLARED["log_a"]}, "constraints": budget}
+    plan = treeopt.allocate(model, table[["log_a"]][:4], gap=1e-3, **options)
+    np.testing.assert_allclose(plan.to_frame().a, table.a[:4], rtol=1e-6)
+    assert plan.bound >= model.predict(table[:4]).sum()
+
+
 def test_the_changes_of_an_array_leave_out_what_its_pipeline_computes():
     first = FunctionTransformer(lambda X: np.c_[X, X[:, 0] + X[:, 1]])
     rows = PARTS[["a", "b"]].to_numpy()

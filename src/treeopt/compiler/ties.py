@@ -198,11 +198,14 @@ def recomputed(
     for place, (feature, formula, _, rounding, _) in enumerate(ties):
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
+        is_missed = np.zeros(len(value), bool)
         if feature in layout.held:  # A context's value stays, whichever way the parts' sum rounds.
             room = 2 * rounding_at(feature, formula, points.x)
             room = room if is_single(layout, feature, formula) else rounding
             given = points.x[:, feature]
             value = np.where(np.abs(value - given) <= room, given, value)
+            if not formula.features.issubset(layout.held):  # The other parts must make it up.
+                is_missed = np.abs(value - given) > rounding
         cell = locate(cells, np.array(feature), value)
         # A value that misses a bound, or a cell of one value, only by rounding is moved onto it.
         nearest = np.clip(
@@ -220,6 +223,7 @@ def recomputed(
             is_near &= ~(is_moved & _is_parted(layout, feature, value, nearest))
         cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
         is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[np.arange(len(cell)), cell]
+        is_met[:, place] &= ~is_missed
         points.cell[:, feature] = np.where(is_met[:, place], cell, chosen)
         points.x[:, feature] = np.where(is_met[:, place], value, points.x[:, feature])
     return is_met
