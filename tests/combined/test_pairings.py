@@ -147,6 +147,21 @@ def test_a_window_may_touch_a_cell_of_a_derived_feature_that_it_never_enters():
     assert safe.width == 1
 
 
+def test_a_worst_case_finds_the_cell_that_sets_a_product_of_0_apart():
+    # As in LightGBM, 0 has a cell of its own. Only there is the prediction 0.
+    at_zero = (2, -1e-35, 1, 0), (2, 1e-35, 0, 1), (1, -1e-35, -0.1, 0), (1, 1e-35, 0, -0.1)
+    model, data = stumps("abd", *at_zero), pd.DataFrame({"a": [1, 3], "b": -1.0, "d": [-1, 3]})
+    options = {
+        "data": data,
+        "derived": {"d": A * B},
+        "bounds": {"b": (-1, 1), "d": (-np.inf, np.inf)},
+    }
+    found = treeopt.optimize(model, fixed={"a": 3, "b": 0.1}, tolerance={"b": 0.7}, **options)
+    assert (found.value, found.worst["b"]) == (0, 0)
+    safe = treeopt.window(prediction(model) >= 0.5, **options)
+    assert 0 not in safe.ranges["b"]
+
+
 @pytest.mark.parametrize("factor", [-2, 0.5, 1.5])
 def test_a_worst_case_counts_each_probability_of_a_forest_by_its_own_factor(factor):
     world = World("ascii", None, False)

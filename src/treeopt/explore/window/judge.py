@@ -113,7 +113,7 @@ class Judge:
             if isinstance(adversary, Adversary):
                 found = adversary.search(run, allowed)
             else:
-                found = adversary.search_reached(run, allowed, ends[0], ends[1])
+                found = adversary.search(run, allowed, ends[0], ends[1])
             if found.status == Status.INFEASIBLE or found.value > constant:
                 return found.status == Status.INFEASIBLE
             if found.status not in (Status.OPTIMAL, Status.GAP_LIMIT):

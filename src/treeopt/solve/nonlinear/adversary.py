@@ -8,10 +8,10 @@ import numpy as np
 
 from treeopt.core.clock import Clock
 from treeopt.core.run import Run, Status
-from treeopt.core.tolerances import NONLINEAR_TIE
+from treeopt.core.tolerances import NEAR_ZERO, NONLINEAR_TIE
 from treeopt.problem.bounds import score_spans
-from treeopt.problem.cells import cell_mask
-from treeopt.problem.edit import narrowed
+from treeopt.problem.cells import allowed_extent, cell_mask
+from treeopt.problem.edit import narrowed, with_rows
 from treeopt.problem.forest import evaluate, restrict
 from treeopt.problem.graph import appended, blank_row, extracted, scaled, with_minimum
 from treeopt.problem.polish import row_values
@@ -72,16 +72,17 @@ class NonlinearAdversary:
     def worst(self, cell: np.ndarray, clock: Clock | None = None) -> np.ndarray | None:
         key = self._key(cell)
         while key not in self._worst:
-            run, (low, high) = Run(clock or Clock()), self._ends(cell)
-            found = self.search(run, self._plain.deviations(cell), low, high)
+            found = self.search(
+                Run(clock or Clock()), self._plain.deviations(cell), *self._ends(cell)
+            )
             if found.status != Status.OPTIMAL or found.point is None:
                 return None
             point, followers = found.point, self._followers
             if followers.any:
-                point.x[followers.parts] = values = self._deepest(point, low, high, run.clock)
+                point.x[followers.parts] = values = self._deepest(point, clock or Clock())
                 place = followers.places(self._user_x, point.cell, values)
                 reached = followers.following(self._user_x, point.cell, place)
-                # The solver may take a value on a threshold to lie on its other side.
+                # Intervals miss the conflicts of several ties, and those of rounding.
                 if missed := set(point.cell[reached != point.cell].tolist()) - self._missed:
                     self._missed |= missed
                     continue
@@ -95,27 +96,14 @@ class NonlinearAdversary:
         rows = rows._replace(softmax=tuple(t._replace(sign=-t.sign) for t in rows.softmax))
         problem = self._within(self.problem._replace(rows=rows), allowed, low, high)
         solver = ProductSolver(NonlinearSolver(WithoutOutliers(Search())))
-        found = solver.prepare(problem).solve(run)
-        if found.status == Status.INTERRUPTED:
-            raise KeyboardInterrupt
-        return found
-
-    def search_reached(
-        self, run: Run, allowed: np.ndarray, low: np.ndarray, high: np.ndarray
-    ) -> Outcome:
-        """`search`, without the cells that derived copies only touch from the other side."""
-        own, followers, cells = self.at(self._x, self._user_x), self._followers, self.problem.cells
-        while (found := own.search(run, allowed, low, high)).point is not None and followers.any:
-            (cell, x), parts = found.point, followers.parts
-            ends = np.fmax(low, cells.low[cell])[parts], np.fmin(high, cells.high[cell])[parts]
-            if (followers.located(x, cell, x[parts].clip(*ends)) != cell).any():
-                x[parts] = own._deepest(found.point, low, high, run.clock)
-            x[parts] = x[parts].clip(*ends)
-            missed = set(cell[followers.located(x, cell, x[parts]) != cell].tolist())
-            if missed <= own._missed:
-                break
-            own._missed |= missed
-        return found
+        while (found := solver.prepare(problem).solve(run)).status != Status.INTERRUPTED:
+            # The solver may take a value on a threshold to lie on its other side.
+            if found.point is None or not (blamed := self._in_conflict(problem, found.point.cell)):
+                return found
+            others = np.isin(self._layout.cell_feature, blamed)
+            others[found.point.cell] = False
+            problem = with_rows(problem, np.array([-1.0]), offset=1.0 * others[None])
+        raise KeyboardInterrupt
 
     def local_worst(self, cell: np.ndarray) -> np.ndarray:
         """With followers, `worst` must have been found: no move of one copy keeps the ties."""
@@ -142,14 +130,24 @@ class NonlinearAdversary:
     def _key(self, cell: np.ndarray) -> bytes:
         return np.packbits(self._plain.deviations(cell)).tobytes()
 
-    def _deepest(
-        self, found: Points, low: np.ndarray, high: np.ndarray, clock: Clock
-    ) -> np.ndarray:
+    def _in_conflict(self, problem: Problem, cell: np.ndarray) -> list[int]:
+        if not self._followers.any:
+            return []
+        cells, layout = problem.cells, self._layout
+        own, whole = np.array(((cells.low[cell], cells.high[cell]), allowed_extent(problem)))
+        whole[:, layout.cell_feature[problem.allowed & np.isnan(cells.low)]] = np.nan
+        if len(self._x):  # The chosen inputs are held, and not in the user's units.
+            x = np.clip(self._user_x, layout.cells.low[cell], layout.cells.high[cell])
+            held = slice(layout.tolerances.first_copy)
+            own[:, held] = whole[:, held] = x[held]
+        return self._followers.in_conflict(cell, own, whole)
+
+    def _deepest(self, found: Points, clock: Clock) -> np.ndarray:
         """Values of the parts that keep the derived copies as far within their cells as can be."""
         worst = found.cell
         blank = blank_row(self.problem.rows)
         allowed = cell_mask(self.problem.cells, worst)
-        problem = self._within(self.problem._replace(rows=blank), allowed, low, high)
+        problem = self._within(self.problem._replace(rows=blank), allowed, *self._ends(worst))
         rows = problem.rows
         ties = rows.required
         for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):
@@ -164,7 +162,12 @@ class NonlinearAdversary:
         low, high, values = cells.low[worst[parts]], cells.high[worst[parts]], deepest.x[parts]
         # Only the very end of a tolerance may reach a threshold.
         spare = NONLINEAR_TIE * (high - low)
-        return np.where(values <= low + spare, low, np.where(values >= high - spare, high, values))
+        values = np.where(
+            values <= low + spare, low, np.where(values >= high - spare, high, values)
+        )
+        # Only 0 itself takes a product to a cell that sets 0 apart.
+        is_zero = (np.abs(values) <= spare + NEAR_ZERO) & (low <= 0) & (high >= 0)
+        return np.where(is_zero, 0.0, values)
 
     def _points(self, cell: np.ndarray) -> Points:
         cells = self.problem.cells

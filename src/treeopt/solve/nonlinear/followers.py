@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from treeopt.compiler.derived import computed
+from treeopt.compiler.derived import computed, span_of
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import deviation_ties
-from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.problem.cells import locate
 from treeopt.problem.edit import with_features
 from treeopt.problem.graph import appended, extracted
@@ -53,6 +53,26 @@ class Followers:
                 offset[row, cell] -= self._rounding[owners[row]] * np.ptp(row_span(problem, row))
         return problem.rows._replace(offset=offset)
 
+    def in_conflict(self, cell: np.ndarray, own: np.ndarray, whole: np.ndarray) -> list[int]:
+        """A derived copy whose cell its parts' cells do not reach, and the parts to blame.
+
+        `own` has the ends of each feature within its cell, and `whole` those over all its cells,
+        or NaN if it may be missing.
+        """
+        layout, cells = self.layout, self.layout.cells
+
+        def misses(copy: int, held: set[int]) -> bool:
+            ends = np.where(np.isin(np.arange(len(cell)), [*held]), own, whole)
+            least, most = layout.kinds.stored(copy, np.array(span_of(layout, copy, *ends)))
+            return bool(least > cells.high[cell[copy]] or most < cells.low[cell[copy]])
+
+        for copy in self.copies[layout.is_read[self.copies]].tolist():
+            if misses(copy, parts := layout.derived[copy].features):
+                for part in sorted(parts):
+                    parts = parts - {part} if misses(copy, parts - {part}) else parts
+                return [copy, *parts]
+        return []
+
     def touched(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> tuple[int, ...]:
         """The cells next to the copies' own that rounding alone keeps them out of."""
         cells, own = self.layout.cells, cell[self.copies]
@@ -77,7 +97,9 @@ class Followers:
     def values(self, x: np.ndarray, cell: np.ndarray, place: np.ndarray | None) -> np.ndarray:
         """The values of the parts at some places in their cells."""
         low, high = self._within(x, cell)
-        return low if place is None else low + place[self.parts] * (high - low)
+        values = low if place is None else low + place[self.parts] * (high - low)
+        is_zero = (np.abs(values) <= SUM_ROUNDING * (high - low)) & (low <= 0) & (high >= 0)
+        return np.where(is_zero, 0.0, values)
 
     def completed(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
         """An input with these values of the parts, and the derived copies computed from them."""
@@ -89,17 +111,11 @@ class Followers:
 
     def following(self, x: np.ndarray, cell: np.ndarray, place: np.ndarray | None) -> np.ndarray:
         """One point's cells, with those that the derived copies take at some places."""
-        cells = self.layout.cells
-        values = self.values(np.clip(x, cells.low[cell], cells.high[cell]), cell, place)
-        return self.located(x, cell, values)
-
-    def located(self, x: np.ndarray, cell: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Likewise, at some values of the parts."""
         cells, cell = self.layout.cells, cell.copy()
         x = np.where(
             cells.categorical, cells.low[cell], np.clip(x, cells.low[cell], cells.high[cell])
         )
-        value = self.completed(x, values)[self.copies]
+        value = self.completed(x, self.values(x, cell, place))[self.copies]
         found = locate(cells, self.copies, value)
         cell[self.copies] = np.where(found >= 0, found, cells.start[self.copies])
         return cell
