@@ -79,14 +79,19 @@ class NonlinearAdversary:
                 return None
             point, followers = found.point, self._followers
             if followers.any:
-                point.x[followers.parts] = values = self._deepest(point, clock or Clock())
+                values = self._deepest(point, clock or Clock())
                 place = followers.places(self._user_x, point.cell, values)
+                point.x[followers.parts] = followers.values(self._user_x, point.cell, place)
                 reached = followers.following(self._user_x, point.cell, place)
                 # Intervals miss the conflicts of several ties, and those of rounding.
                 if missed := set(point.cell[reached != point.cell].tolist()) - self._missed:
                     self._missed |= missed
                     continue
                 point = point._replace(cell=reached)
+            if self._missed:  # That may have emptied a narrow cell, in which the input itself lies.
+                if (nominal := self._without_deviating_parts(cell, clock)) is None:
+                    return None
+                point = (point, nominal)[self.levels(np.stack((point.cell, nominal.cell))).argmin()]
             self._worst[key] = point
         return self._worst[key].cell
 
@@ -130,6 +135,18 @@ class NonlinearAdversary:
     def _key(self, cell: np.ndarray) -> bytes:
         return np.packbits(self._plain.deviations(cell)).tobytes()
 
+    def _without_deviating_parts(self, cell: np.ndarray, clock: Clock | None) -> Points | None:
+        """The worst case in which the followers' parts are as chosen."""
+        parts, ends = self._followers.parts, np.array(self._ends(cell))
+        values = self._followers.nominal(self._user_x)
+        ends[:, parts] = np.where(np.isnan(values), ends[:, parts], values)
+        own = self.at(self._x, self._user_x)
+        found = own.search(Run(clock or Clock()), self._plain.deviations(cell), *ends)
+        if found.status != Status.OPTIMAL or found.point is None:
+            return None
+        found.point.x[parts] = values
+        return found.point
+
     def _in_conflict(self, problem: Problem, cell: np.ndarray) -> list[int]:
         if not self._followers.any:
             return []
@@ -151,7 +168,7 @@ class NonlinearAdversary:
         rows = problem.rows
         ties = rows.required
         for row, size in zip(ties, row_values(problem, found)[1][ties], strict=True):
-            rows = scaled(rows, [row], 1 / (size or 1.0))
+            rows = scaled(rows, [row], 1 / (size if size > NEAR_ZERO else 1.0))
         solver = NonlinearSolver(Search()).prepare(
             problem._replace(rows=with_minimum(rows, 0, ties))
         )

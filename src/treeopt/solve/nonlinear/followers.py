@@ -8,7 +8,7 @@ import numpy as np
 from treeopt.compiler.derived import computed, span_of
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import deviation_ties
-from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NEAR_ZERO, NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.problem.cells import locate
 from treeopt.problem.edit import with_features
 from treeopt.problem.graph import appended, extracted
@@ -78,6 +78,7 @@ class Followers:
         cells, own = self.layout.cells, cell[self.copies]
         value = self.completed(x, values)[self.copies]
         spare = self._rounding[self.copies] * abs(value)
+        spare[(value != 0) & (abs(value) < NEAR_ZERO)] = -np.inf  # The next cell's end holds 0.
         is_low = (value - cells.low[own] <= spare) & (own > cells.start[self.copies])
         is_high = (cells.high[own] - value <= spare) & (own + 1 < cells.start[self.copies + 1])
         return (*(own - 1)[is_low].tolist(), *(own + 1)[is_high].tolist())
@@ -98,8 +99,14 @@ class Followers:
         """The values of the parts at some places in their cells."""
         low, high = self._within(x, cell)
         values = low if place is None else low + place[self.parts] * (high - low)
-        is_zero = (np.abs(values) <= SUM_ROUNDING * (high - low)) & (low <= 0) & (high >= 0)
-        return np.where(is_zero, 0.0, values)
+        for exact in (0.0, self.nominal(x)):  # Rounding would miss a cell of one value.
+            is_near = np.abs(values - exact) <= SUM_ROUNDING * (high - low)
+            values = np.where(is_near & (low <= exact) & (exact <= high), exact, values)
+        return np.minimum(values, high)
+
+    def nominal(self, x: np.ndarray) -> np.ndarray:
+        """The values of the parts if they do not deviate."""
+        return self.layout.kinds.stored(self.parts, x[self._chosen]).clip(*self.ends(x))
 
     def completed(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
         """An input with these values of the parts, and the derived copies computed from them."""
