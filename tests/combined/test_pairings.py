@@ -9,7 +9,7 @@ from combined.worlds import LABELS, Model, SingleWorld, TracedWorld, World, typi
 from scipy.optimize import milp
 from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
-from support.models import every_row
+from support.models import every_row, small_model
 
 import treeopt
 from treeopt import feature, prediction, total
@@ -160,6 +160,23 @@ def test_a_worst_case_finds_the_cell_that_sets_a_product_of_0_apart():
     assert (found.value, found.worst["b"]) == (0, 0)
     safe = treeopt.window(prediction(model) >= 0.5, **options)
     assert 0 not in safe.ranges["b"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("formula", "tolerance"), [(A * B, {"a": 1.25}), (A - B, {"a": 0.7, "b": 0.3})]
+)
+def test_lightgbm_may_set_a_derived_0_apart_under_a_tolerance(formula, tolerance, seed):
+    def derived(rows):
+        return rows.eval("d = a - b" if "b" in tolerance else "d = a * b")
+
+    data = derived(every_row({"a": range(4), "b": range(-1, 2)}))
+    y = np.random.default_rng(seed).normal(size=len(data)) - 3 * (data.d == 0)
+    model = small_model("lightgbm", 3, 4).fit(pd.concat([data] * 4), np.tile(y, 4))
+    options = {"data": data, "derived": {"d": formula}, "tolerance": tolerance}
+    for row in data[data.d == 0].index[:2]:
+        found = treeopt.optimize(model, fixed=data.loc[row, ["a", "b"]].to_dict(), **options)
+        assert found.value <= model.predict(data)[row] + 1e-12
 
 
 @pytest.mark.parametrize("factor", [-2, 0.5, 1.5])

@@ -40,6 +40,8 @@ class Policy(NamedTuple):
     place: np.ndarray | None = None
     touched: tuple[int, ...] = ()  # cells of derived copies that the worst case only just misses
     aim: Aim | None = None
+    # Cells of derived copies, each with the single values of its chosen parts that lead there.
+    known: tuple[tuple[int, np.ndarray], ...] = ()
 
 
 class Adversary:

@@ -149,7 +149,13 @@ class Followers:
             if low < high and low <= own <= high:
                 places = ends
                 targets.append(int(cell[copy]))
-        return policy._replace(aim=Aim(tuple(targets), places)) if targets else policy
+        known, cells = [], layout.cells
+        for copy in self.copies.tolist():
+            parts = cell[[*layout.derived[layout.originals[copy]].features]]
+            if (cells.low[parts] == cells.high[parts]).all():
+                known.append((int(cell[copy]), parts))
+        aim = Aim(tuple(targets), places) if targets else None
+        return policy._replace(aim=aim, known=tuple(known))
 
     def under(
         self, problem: Problem, policy: Policy, units: InputUnits
@@ -167,13 +173,20 @@ class Followers:
         problem = with_features(problem, more, ties.allowed[own])
 
         width = len(problem.allowed)
+        # On a threshold, ties leave the solver a choice of cells. These rows do not.
+        offset = np.zeros((len(policy.known), width))
+        for row, (target, parts) in zip(offset, policy.known, strict=True):
+            row[np.flatnonzero(np.isin(feature, feature[parts]))] = 1.0
+            row[parts], row[width - len(own) + own.searchsorted(target)] = 0.0, 1.0
+        weights = np.zeros((len(offset), rows.weights.shape[1]))
+        known = Rows(-np.ones(len(offset)), weights, 0 * offset, offset)
         if policy.aim is None:
-            return problem, self._on_chosen(rows, policy, units, width), first
+            return problem, appended(self._on_chosen(rows, policy, units, width), known), first
         low, high = (
             self._on_chosen(eased, policy._replace(place=place), units, width)
             for eased, place in zip(self._eased(rows, policy.aim), policy.aim.places, strict=True)
         )
-        return problem, appended(low, high), first
+        return problem, appended(appended(low, high), known), first
 
     def _eased(self, rows: Rows, aim: Aim) -> tuple[Rows, Rows]:
         """The ties at an aim's low place and at its high one.
