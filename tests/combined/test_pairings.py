@@ -176,7 +176,11 @@ def test_lightgbm_may_set_a_derived_0_apart_under_a_tolerance(formula, tolerance
     options = {"data": data, "derived": {"d": formula}, "tolerance": tolerance}
     for row in data[data.d == 0].index[:2]:
         found = treeopt.optimize(model, fixed=data.loc[row, ["a", "b"]].to_dict(), **options)
-        assert found.value <= model.predict(data)[row] + 1e-12
+        offsets = {name: np.linspace(-1, 1, 21) * tolerance.get(name, 0) for name in "ab"}
+        seen = derived(every_row({name: data[name][row] + offsets[name] for name in "ab"}))
+        assert found.value <= model.predict(seen).min() + 1e-12
+        worst = derived(pd.DataFrame([found.x | found.worst])[["a", "b"]])
+        assert found.value == pytest.approx(model.predict(worst)[0])
 
 
 @pytest.mark.parametrize("factor", [-2, 0.5, 1.5])

@@ -236,6 +236,17 @@ def test_a_given_total_admits_the_rows_of_the_data_whatever_its_terms(shifts, dt
             assert treeopt.optimize(model, fixed=row.to_dict(), **options).value >= own[index]
 
 
+@pytest.mark.parametrize(
+    ("formula", "value", "best"), [(lambda a, b: a / b, 0.1, 10), (lambda a, _: np.exp(a), 1, 0)]
+)
+def test_a_fixed_float32_feature_holds_however_wide_its_formula_ranges(formula, value, best):
+    data = pd.DataFrame({"a": [0, 5, 20], "b": [100, 1, 0.001]}, dtype="float32")
+    data["d"] = formula(data.a, data.b)
+    objective = f("a") + prediction(DecisionTreeRegressor().fit(data, [0, 0, 0.1]))
+    options = {"data": data, "derived": {"d": formula(f("a"), f("b"))}, "fixed": {"d": value}}
+    assert treeopt.optimize(objective, **options).x["a"] == pytest.approx(best, abs=1e-4)
+
+
 def test_the_rows_of_a_plan_may_hold_a_derived_feature():
     model, table = fitted(0)
     totals = [8, 11, 14]

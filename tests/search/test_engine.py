@@ -94,21 +94,23 @@ def test_a_tight_memory_limit_changes_the_order_but_not_the_optimum(proved, monk
 def test_the_search_holds_no_more_than_the_memory_limit(depth, trees, monkeypatch):
     random, model = np.random.default_rng(0), small_model("xgboost", trees, depth)
     model.fit(random.normal(size=(1000, 20)), random.normal(size=1000))
-    ensemble = treeopt.Ensemble.from_model(model)
+    ensemble, plans = treeopt.Ensemble.from_model(model), []
     treeopt.optimize(ensemble, solver=treeopt.Search(node_limit=300))  # This loads the kernels.
 
     def traced(*arguments):
         tracemalloc.start()
-        return engine.Engine(*arguments)
+        plans.append((own := engine.Engine(*arguments))._shared.memory)
+        return own
 
     monkeypatch.setattr("treeopt.search.Engine", traced)
-    for limit in 3e6, 5e6, 8e6, 3e7:
+    for limit in 3e6, 8e6, 3e7, 1e8:
         try:
-            result = treeopt.optimize(ensemble, solver=treeopt.Search(300, limit), threads=16)
+            treeopt.optimize(ensemble, solver=treeopt.Search(300, limit), threads=16)
             assert tracemalloc.get_traced_memory()[1] < limit
         finally:
             tracemalloc.stop()
-    assert result.stats.nodes > 10
+    uses = [(min(own.threads, 2), own.has_cuts) for own in plans]
+    assert uses == [(0, False), (1, False), (1, True), (2, True)]
 
 
 def test_a_memory_limit_that_cannot_be_kept_is_a_status(proved):

@@ -78,10 +78,10 @@ class Layout:
             )
             compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
-            entering = np.setdiff1d(entering, [*self.tolerances.copies, *self._stepwise(domain)])
+            unrounded = [*self.tolerances.copies, *self._stepwise(domain), *self._determined()]
+            entering = np.setdiff1d(entering, unrounded)
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
-            kept = Values.joined([named, *self._determined()])
-            writable = Writable(self.space, domain, entering, bounded, kept, deviating)
+            writable = Writable(self.space, domain, entering, bounded, named, deviating)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
             # A share of a number deviates linearly only to one side of 0.
             signed = np.intersect1d(
@@ -103,15 +103,10 @@ class Layout:
         parts = set(smooth.tolist())
         return [index for index, own in self.derived.items() if parts.isdisjoint(own.features)]
 
-    def _determined(self) -> list[Values]:
-        """The values in `data` of each part that is the only free one of a given feature.
-
-        Such a part cannot move to a round number, and xgboost's thresholds are values in `data`.
-        """
+    def _determined(self) -> list[int]:
+        """Each part that is the only free one of a given feature, and so cannot be made round."""
         free = [self.derived[i].features - self.given for i in self.given & self.derived.keys()]
-        parts = [np.array([*own]) for own in free if len(own) == 1]
-        values = [np.unique(self.space.observed(part)) for part in parts]
-        return [Values(part.repeat(len(own)), own) for part, own in zip(parts, values, strict=True)]
+        return [part for own in free if len(own) == 1 for part in own]
 
     def name_of(self, feature: int) -> Hashable:
         """The name of a feature, or of the one that it is a copy of."""

@@ -98,7 +98,8 @@ def tying(
     least, most = finite_span(layout, problem, feature, formula)
     share = FLOAT32_ROUNDING * is_single(layout, feature, formula)
     missed = _missed_if_given(layout, feature, formula)
-    size = max(abs(least), abs(most), _largest_terms(problem, formula) if missed.parts else 0.0)
+    terms = _largest_terms(problem, formula) if missed.parts else 0.0
+    size = max(abs(least), abs(most), terms)
     if layout.kinds.float32[[*formula.features]].any():
         # The parts end where they are stored, but steps and policies reach their exact ends.
         least, most = least - FLOAT32_ROUNDING * size, most + FLOAT32_ROUNDING * size
@@ -122,10 +123,9 @@ def tying(
         if margin := _margin(layout, narrower, feature, formula) if keeps_off else 0.0:
             kept = _kept_values(layout, feature, formula, at_rows)
             low, high = _moved_inwards(layout, feature, (low, high), margin, kept, share)
-        elif missed.parts:
-            room = np.fmax(room, share * size)
         elif share:
-            room = np.fmax(room, share * np.fmax(np.abs(low), np.abs(high)))
+            sizes = np.fmax(np.abs(low), np.abs(high))
+            room = np.fmax(room, share * (2 * sizes + terms if missed.parts else sizes))
         limits = [np.fmax(low - room, least), np.fmin(high + room, most)]
     n_allowed = np.count_nonzero(~np.isnan(_allowed_ends(narrower, feature)[0]))
     # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
@@ -251,7 +251,7 @@ def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[in
 def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
     """A share of the range of a feature's thresholds. With `step=0`, only its rounding.
 
-    It stays well below what the free parts can move, so that it leaves each context some value.
+    It stays well below what the free parts can move, or it could leave a context no value.
     """
     extent = finite_extent(problem.cells, problem.allowed)
     low, high = extent[:, feature]

@@ -28,7 +28,7 @@ class Search:
         Stop after this many nodes, with status ``"node_limit"``. Unlike a time limit, it gives
         the same result on every run with ``threads=1``.
     memory_limit : float, default=2e9
-        Bytes that the search may hold, beside a few copies of the trees and of `data`. Near the
+        Bytes that one solve may hold, beside a few copies of the trees and of `data`. Near the
         limit it uses fewer threads, stores nodes more compactly and goes depth first. It stops,
         with status ``"memory_limit"``, only if that is not enough.
     """

@@ -13,7 +13,7 @@ from treeopt.search.messages.branch import MessageBranch
 from treeopt.search.node import Node
 from treeopt.search.state import SearchState
 
-_MOST_SLOTS, _MOST_ROWS = 30_000, 50  # Past these, a round of cuts takes too long to be of use.
+_MOST_SLOTS = 30_000  # With more, a round of cuts takes too long to be of use.
 # The work that the root is expected to take with cuts. They converge slowly where many trees share
 # an axis, through linking trees, and under constraints.
 _ROOT_WORK, _WORK_PER_LINK, _WORK_PER_ROW = 1000.0, 30.0, 20_000.0
@@ -88,9 +88,8 @@ class Portfolio:
             return
         self._has_branched, node, standard = True, child.anchor, self._shared.standard
         fits = 0 < len(node.entries) <= MOST_CUT_ENTRIES and len(node.slots) <= _MOST_SLOTS
-        fits &= self._shared.memory.has_cuts
         has_boxes = not node.axes["has_sets"][:-1].any()
-        if fits and has_boxes and len(standard.weights) <= _MOST_ROWS and not len(standard.logits):
+        if fits and has_boxes and self._shared.memory.has_cuts:
             self._cuts_root = node, child.bound
             per_entry = min((node.crowding / _CROWDED) ** 2, _MOST_WORK_PER_ENTRY)
             work = _ROOT_WORK + per_entry * len(node.entries)

@@ -21,6 +21,7 @@ from treeopt.search.rows import scale_rows
 from treeopt.search.sets import with_sets
 
 _POOL_BYTES, _POOL_SHARE = 16e6, 0.1  # for each thread unless the root needs more; for them all
+_MOST_CUT_ROWS = 50  # With more, a round of cuts takes too long to be of use.
 # Local search gets this share of the work at first, and less as the pauses between runs grow.
 _LOCAL_SEARCH_SHARE, _PAUSE_GROWTH = 0.1, 1.01
 _MOSTLY = 0.8  # With more of the root's leaves alive, it does not pay to drop the others' entries.
@@ -82,7 +83,8 @@ class SearchState:
             if self.scaled is None and _is_symmetric(self.standard.forest):
                 compact = compacted(self.root)
                 self.root = with_pairs(compact) if compact else self.root
-            self.memory = plan_memory(self.root, self._free_bytes, self._run.threads)
+            may_cut = len(self.standard.weights) <= _MOST_CUT_ROWS and not len(self.standard.logits)
+            self.memory = plan_memory(self.root, self._free_bytes, self._run.threads, may_cut)
 
     def thread(self) -> Thread:
         """The calling thread's own space."""

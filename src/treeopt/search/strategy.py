@@ -9,8 +9,8 @@ from treeopt.search.state import SearchState
 
 # Shares of the spare memory. The first two are what the branches of messages and of cuts may hold
 # beyond their lightest form. Once the lightest forms hold the third, the search goes depth first,
-# and at the fourth it stops. The rest is left to the pools.
-_MESSAGES_SPARE, _CUTS_SPARE, _DIVE_AT, _STOP_AT = 0.1, 0.35, 0.2, 0.4
+# and at the fourth it stops. The rest is left to a neighbourhood and the pools.
+_MESSAGES_SPARE, _CUTS_SPARE, _DIVE_AT, _STOP_AT = 0.1, 0.35, 0.12, 0.24
 
 
 class Job(NamedTuple):

@@ -30,7 +30,9 @@ def best_rows(space: Space, problem: Problem, clock: Clock) -> Points:
 
     count, trees = space.table.n_rows if space.table else 0, len(problem.forest.score)
     deadline = clock.elapsed + max(clock.remaining / 2, _LEAST_SECONDS)
-    step = max(_BATCH // max(len(read) * len(problem.rows.constant), trees, 1), 1)
+    # Each batch passes over all cells of the problem's rows, so it must not be much smaller.
+    least = len(problem.allowed) // max(len(read), 1)
+    step = max(_BATCH // max(len(read) * len(problem.rows.constant), trees, 1), least, 1)
     best, values = Points(np.empty((0, len(read)), np.int32), np.empty((0, len(read)))), np.empty(0)
     for start in range(0, count, step):
         x = space.observed(read, slice(start, start + step))

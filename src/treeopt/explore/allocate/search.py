@@ -126,7 +126,7 @@ class PlanSearch:
 
     def _measure(self, spread: float, size: float) -> None:
         """`size` is that of the gain without prices, which is 0 if a cost need not be spent."""
-        self._size = max(size, abs(self.bound))
+        self._size = max(size, abs(self.bound) if np.isfinite(self.bound) else 0.0)
         is_linear = all(formula.is_linear for formula in self._rows.formulas)
         self._tie = NONLINEAR_TIE * (min(spread, self._size) if is_linear else self._size)
         self._tie += SUM_ROUNDING * self._size

@@ -49,7 +49,10 @@ class Judge:
                 offset = rows.offset[row] + rows.slope[row] * low  # Such a cell is a single value.
                 self._adversaries[row] = Adversary(task.layout, rows.weights[row], softmax, offset)
         forest = task.problem.forest
-        self._size = np.abs(score_spans(forest, np.eye(len(forest.base)))).max(initial=0.0)
+        sizes = np.abs(score_spans(forest, np.eye(len(forest.base)))).max(axis=0)
+        self._sizes = {
+            row: sizes[own.scores].max(initial=0.0) for row, own in self._adversaries.items()
+        }
         self.slopes = rows.slope[self.linear][:, task.problem.cells.start[:-1]]  # (rows, features)
 
     def linear_bound(self, ranges: np.ndarray) -> float:
@@ -106,7 +109,7 @@ class Judge:
         limits = (limit, *self.task.row_limits[len(self.task.requirements) :])
         doubt = 2 * max(own.for_link + own.for_sums for own in limits)
         # A search passes over what ties with its cutoff, and a strict limit fails on a tie.
-        doubt += 10 * NONLINEAR_TIE * (abs(constant) + self._size)
+        doubt += 10 * NONLINEAR_TIE * (abs(constant) + self._sizes[row])
         adversary = self._adversaries[row]
         for is_quick in (True, False):
             run = Run(clock, self._threads, cutoff=constant - doubt, first_feasible=is_quick)

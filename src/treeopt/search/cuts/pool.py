@@ -5,7 +5,7 @@ import numpy as np
 from treeopt.search.cuts.rows import VIOLATED, RunRows, empty_rows, find_slacks, stack_rows
 
 _BATCHES, _ROUNDS_PER_BATCH = 5, 9
-_MEMORY_SHARE = 0.1
+_MEMORY_SHARE = 0.05
 
 
 class CutPool:

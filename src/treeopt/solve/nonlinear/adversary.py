@@ -144,10 +144,12 @@ class NonlinearAdversary:
         found = own.search(Run(clock or Clock()), self._plain.deviations(cell), *ends)
         if found.status != Status.OPTIMAL or found.point is None:
             return None
-        found.point.x[parts] = values
-        return found.point
+        found.point.x[parts], followers = values, self._followers
+        place = followers.places(self._user_x, found.point.cell, values)
+        return found.point._replace(cell=followers.following(self._user_x, found.point.cell, place))
 
     def _in_conflict(self, problem: Problem, cell: np.ndarray) -> list[int]:
+        """The features whose cells cannot go together; see `Followers.in_conflict`."""
         if not self._followers.any:
             return []
         cells, layout = problem.cells, self._layout

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from treeopt.compiler.derived import computed, span_of
+from treeopt.compiler.derived import computed, is_single, rounding_at, span_of
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import deviation_ties
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NEAR_ZERO, NONLINEAR_TIE, SUM_ROUNDING
@@ -63,7 +63,11 @@ class Followers:
 
         def misses(copy: int, held: set[int]) -> bool:
             ends = np.where(np.isin(np.arange(len(cell)), [*held]), own, whole)
-            least, most = layout.kinds.stored(copy, np.array(span_of(layout, copy, *ends)))
+            span, formula = np.array(span_of(layout, copy, *ends)), layout.derived[copy]
+            if is_single(layout, copy, formula):  # Each of its operations rounds.
+                at_ends = np.where(np.arange(len(cell)) == copy, 0.0, ends)
+                span += np.array([-1, 1]) * rounding_at(copy, formula, at_ends).max()
+            least, most = layout.kinds.stored(copy, span)
             return bool(least > cells.high[cell[copy]] or most < cells.low[cell[copy]])
 
         for copy in self.copies[layout.is_read[self.copies]].tolist():

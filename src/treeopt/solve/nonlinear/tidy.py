@@ -3,7 +3,7 @@
 import numpy as np
 
 from treeopt.compiler.kinds import Kinds
-from treeopt.core.tolerances import SUM_ROUNDING
+from treeopt.core.tolerances import NEAR_ZERO, SUM_ROUNDING
 from treeopt.problem.cells import locate
 from treeopt.problem.forest import evaluate
 from treeopt.problem.graph import is_nonlinear
@@ -74,7 +74,7 @@ def _tidy_by_trial(
         x, wanted = point.x[feature], preferred.x[feature]
         tried = np.array([wanted])
         if np.isfinite(x) and x != wanted and not kinds.categorical[feature]:
-            unit = 10.0 ** (np.floor(np.log10(abs(x) or 1.0)) - _DIGITS)
+            unit = 10.0 ** (np.floor(np.log10(max(abs(x) or 1.0, NEAR_ZERO))) - _DIGITS)
             nearer = np.rint(x / unit)
             counts = np.column_stack((nearer, nearer + np.sign(x / unit - nearer)))
             rounded = [float(f"{own:.12g}") for own in (counts * unit[:, None]).ravel()]
