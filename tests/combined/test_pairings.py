@@ -183,6 +183,16 @@ def test_lightgbm_may_set_a_derived_0_apart_under_a_tolerance(formula, tolerance
         assert found.value == pytest.approx(model.predict(worst)[0])
 
 
+@pytest.mark.parametrize("seed", [1, 9])
+def test_the_end_of_a_tolerance_may_take_a_difference_to_0(seed):
+    data = every_row({"a": range(4), "b": range(-1, 2)}).eval("d = a - b")
+    y = np.random.default_rng(seed).normal(size=len(data)) - 3 * (data.d == 0)
+    model = small_model("lightgbm", 3, 4).fit(pd.concat([data] * 4), np.tile(y, 4))
+    found = treeopt.optimize(model, data=data, derived={"d": A - B}, tolerance={"a": 1})
+    seen = (data.assign(a=data.a + own, d=data.d + own) for own in np.linspace(-1, 1, 9))
+    assert found.value == pytest.approx(np.min([*map(model.predict, seen)], axis=0).max())
+
+
 @pytest.mark.parametrize("factor", [-2, 0.5, 1.5])
 def test_a_worst_case_counts_each_probability_of_a_forest_by_its_own_factor(factor):
     world = World("ascii", None, False)

@@ -27,7 +27,7 @@ from treeopt.core.progress import Progress
 from treeopt.core.run import Run, Status
 from treeopt.core.tolerances import ANSWER_FEASIBILITY, SUM_ROUNDING, TIE
 from treeopt.errors import SolverError
-from treeopt.problem.edit import concatenated, splits_from_runs
+from treeopt.problem.edit import concatenated, narrowed, splits_from_runs
 from treeopt.problem.forest import evaluate, split_features
 from treeopt.problem.graph import appended, blank_row, extracted, is_nonlinear, with_minimum
 from treeopt.problem.operations import CURVE, Operation
@@ -42,7 +42,7 @@ from treeopt.solve.wrapper import Wrapper
 
 _GRACE_SECONDS = 0.5  # past the time limit, to find the worst case of the last input
 _PATIENCE = 0.2  # the share of a time limit after which any safe input is wanted
-_MOST_POLICIES = 60  # beyond a node's first
+_POLICIES_BEFORE_HALVING, _MOST_POLICIES = 4, 60  # beyond a node's first
 _MOST_DIVES = 30  # solves in the search for such an input
 _DIVE_SHARE = 0.1  # of the time that is left, for each of them
 
@@ -263,17 +263,8 @@ class _RobustSearch:
         tolerances = self._layout.tolerances
         is_candidate[[*tolerances.copies, *tolerances.derived]] = False
         features = np.flatnonzero(is_candidate)
-        if not len(features) and len(node.more) >= _MOST_POLICIES:
-            raise SolverError(
-                "The worst case could not be settled: it changes too often within one cell. Give "
-                "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
-            )
         if not len(features):
-            policy = new.policies[row]
-            # An aim doubles the ties, so it is kept for where it is needed.
-            if self._followers.any:
-                policy = adversary.aimed(policy, new.cell)
-            return self._push(bound, node._replace(more=(*node.more, (row, policy))))
+            return self._split_within_cells(node, bound, new, row)
         # Each anchor with one feature taken from the other, and then each as it is.
         swapped = np.tile(np.stack((old.cell, new.cell))[:, None], (1, len(features) + 1, 1))
         swapped[:, np.arange(len(features)), features] = new.cell[features], old.cell[features]
@@ -293,6 +284,32 @@ class _RobustSearch:
             self._push(
                 bound, node._replace(problem=problem._replace(allowed=allowed), anchor=anchor)
             )
+
+    def _split_within_cells(self, node: _Node, bound: float, new: _Anchor, row: int) -> None:
+        """Add a policy for an input in the anchor's own cells, or halve one of those."""
+        assert new.cell is not None
+        cells, parts = node.problem.cells, self._layout.derived_parts
+        parts = parts[parts < self._layout.tolerances.first_copy]
+        low, high = cells.low[new.cell[parts]], cells.high[new.cell[parts]]
+        # Only at single values of its parts is a derived feature's side of a threshold certain.
+        wide = np.flatnonzero(cells.integer[parts] & (low < high))
+        if len(wide) and len(node.more) >= _POLICIES_BEFORE_HALVING:
+            middle = (low + high)[wide[0]] // 2
+            for half in (-np.inf, middle), (middle + 1, np.inf):
+                ends = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
+                ends[:, parts[wide[0]]] = half
+                if (problem := narrowed(node.problem, *ends)) is not None:
+                    self._push(bound, node._replace(problem=problem, more=()))
+            return None
+        if len(node.more) >= _MOST_POLICIES:
+            raise SolverError(
+                "The worst case could not be settled: it changes too often within one cell. Give "
+                "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
+            )
+        policy = new.policies[row]
+        if self._followers.any:  # An aim doubles the ties, so it is kept for where it is needed.
+            policy = node.adversaries[row].aimed(policy, new.cell, cells.low == cells.high)
+        return self._push(bound, node._replace(more=(*node.more, (row, policy))))
 
     def _under_policies(self, node: _Node) -> Problem:
         """The ordinary problem of a node, in which each row has its own copy of its trees."""

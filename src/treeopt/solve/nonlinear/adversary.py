@@ -124,9 +124,9 @@ class NonlinearAdversary:
         case = self._user_x, worst, self.deviated_values(worst)
         return Policy(policy.cell, self._followers.places(*case), self._followers.touched(*case))
 
-    def aimed(self, policy: Policy, cell: np.ndarray) -> Policy:
+    def aimed(self, policy: Policy, cell: np.ndarray, is_point: np.ndarray) -> Policy:
         """The policy of a worst case at some chosen cells, with an `Aim` if it can have one."""
-        return self._followers.aimed(self._user_x, self.deviated(policy, cell), policy)
+        return self._followers.aimed(self._user_x, self.deviated(policy, cell), policy, is_point)
 
     def deviated_values(self, worst: np.ndarray) -> np.ndarray:
         """The values of the followers' parts in a worst case that `worst` has found."""

@@ -131,8 +131,13 @@ class Followers:
         cell[self.copies] = np.where(found >= 0, found, cells.start[self.copies])
         return cell
 
-    def aimed(self, x: np.ndarray, cell: np.ndarray, policy: Policy) -> Policy:
-        """The policy of a worst case, aimed at its cells by the parts that move just one copy."""
+    def aimed(
+        self, x: np.ndarray, cell: np.ndarray, policy: Policy, is_point: np.ndarray
+    ) -> Policy:
+        """The policy of a worst case, aimed at its cells by the parts that move just one copy.
+
+        `is_point` flags the cells that hold just one value wherever the policy will apply.
+        """
         assert policy.place is not None
         layout, places, targets = self.layout, np.array((policy.place, policy.place)), []
 
@@ -153,11 +158,11 @@ class Followers:
             if low < high and low <= own <= high:
                 places = ends
                 targets.append(int(cell[copy]))
-        known, cells = [], layout.cells
+        known = []
         for copy in self.copies.tolist():
-            parts = cell[[*layout.derived[layout.originals[copy]].features]]
-            if (cells.low[parts] == cells.high[parts]).all():
-                known.append((int(cell[copy]), parts))
+            parts = [*layout.derived[layout.originals[copy]].features]
+            if is_point[cell[parts]].all() and layout.derived.keys().isdisjoint(parts):
+                known.append((int(cell[copy]), cell[parts]))
         aim = Aim(tuple(targets), places) if targets else None
         return policy._replace(aim=aim, known=tuple(known))
 
