@@ -236,6 +236,13 @@ def test_a_given_total_admits_the_rows_of_the_data_whatever_its_terms(shifts, dt
             assert treeopt.optimize(model, fixed=row.to_dict(), **options).value >= own[index]
 
 
+def test_a_part_that_a_fixed_maximum_leaves_free_is_still_round():
+    data = pd.DataFrame({"a": [0, 12.5, 14.5, 20], "d": [0, 10, 10, 10]})
+    objective = prediction(DecisionTreeRegressor().fit(data, data.a > 13)) - 0.01 * f("a")
+    options = {"data": data, "derived": {"d": treeopt.minimum(f("a"), 10)}, "fixed": {"d": 10}}
+    assert 13.5 < (a := treeopt.optimize(objective, **options).x["a"]) == round(a, 4) < 13.6
+
+
 @pytest.mark.parametrize(
     ("formula", "value", "best"), [(lambda a, b: a / b, 0.1, 10), (lambda a, _: np.exp(a), 1, 0)]
 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Domain, Limits, build_domain
-from treeopt.compiler.formulas import Formula, Membership, ModelOutput
+from treeopt.compiler.formulas import Compound, Formula, Membership, ModelOutput
 from treeopt.compiler.partition import around, partition
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.resolver import Resolver
@@ -24,6 +24,7 @@ from treeopt.problem.cancel import Cancelling, Lineage
 from treeopt.problem.cells import cell_features
 from treeopt.problem.edit import concatenated
 from treeopt.problem.forest import split_features
+from treeopt.problem.operations import MAXIMUM
 from treeopt.problem.reach import MAX_NODES, Nodes, gather, reach
 from treeopt.problem.solver import Solver
 from treeopt.problem.structure import Forest
@@ -78,10 +79,12 @@ class Layout:
             )
             compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
-            unrounded = [*self.tolerances.copies, *self._stepwise(domain), *self._determined()]
+            determined = self._determined()
+            unrounded = [*self.tolerances.copies, *self._stepwise(domain), *determined]
             entering = np.setdiff1d(entering, unrounded)
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
-            writable = Writable(self.space, domain, entering, bounded, named, deviating)
+            movable = deviating[~np.isin(deviating, determined)]
+            writable = Writable(self.space, domain, entering, bounded, named, movable)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
             # A share of a number deviates linearly only to one side of 0.
             signed = np.intersect1d(
@@ -105,7 +108,8 @@ class Layout:
 
     def _determined(self) -> list[int]:
         """Each part that is the only free one of a given feature, and so cannot be made round."""
-        free = [self.derived[i].features - self.given for i in self.given & self.derived.keys()]
+        formulas = [self.derived[index] for index in self.given & self.derived.keys()]
+        free = [own.features - self.given for own in formulas if not _has_maximum(own)]
         return [part for own in free if len(own) == 1 for part in own]
 
     def name_of(self, feature: int) -> Hashable:
@@ -208,6 +212,12 @@ class Layout:
         for forest in forests:
             forest.value[:] *= forest.split < 0
         return [(forest, (numbers[reached.decided < 0], reached.origin)) for forest in forests]
+
+
+def _has_maximum(formula: Formula) -> bool:
+    """Such a formula can have one value over a whole interval of a part."""
+    compounds = (part for part in formula.parts if isinstance(part, Compound))
+    return any(own.kind == MAXIMUM or any(map(_has_maximum, own.formulas)) for own in compounds)
 
 
 def _score_bases(outputs: Sequence[ModelOutput]) -> dict[Source, np.ndarray]:

@@ -286,30 +286,26 @@ class _RobustSearch:
             )
 
     def _split_within_cells(self, node: _Node, bound: float, new: _Anchor, row: int) -> None:
-        """Add a policy for an input in the anchor's own cells, or halve one of those."""
+        """Add a policy for an input in the anchor's own cells. If that goes on, halve one too."""
         assert new.cell is not None
-        cells, parts = node.problem.cells, self._layout.derived_parts
-        parts = parts[parts < self._layout.tolerances.first_copy]
-        low, high = cells.low[new.cell[parts]], cells.high[new.cell[parts]]
-        # Only at single values of its parts is a derived feature's side of a threshold certain.
-        wide = np.flatnonzero(cells.integer[parts] & (low < high))
-        if len(wide) and len(node.more) >= _POLICIES_BEFORE_HALVING:
-            middle = (low + high)[wide[0]] // 2
-            for half in (-np.inf, middle), (middle + 1, np.inf):
-                ends = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
-                ends[:, parts[wide[0]]] = half
-                if (problem := narrowed(node.problem, *ends)) is not None:
-                    self._push(bound, node._replace(problem=problem, more=()))
-            return None
         if len(node.more) >= _MOST_POLICIES:
             raise SolverError(
                 "The worst case could not be settled: it changes too often within one cell. Give "
                 "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
             )
-        policy = new.policies[row]
+        policy, cells, wide = new.policies[row], node.problem.cells, []
         if self._followers.any:  # An aim doubles the ties, so it is kept for where it is needed.
             policy = node.adversaries[row].aimed(policy, new.cell, cells.low == cells.high)
-        return self._push(bound, node._replace(more=(*node.more, (row, policy))))
+            wide = self._followers.to_halve(cells, new.cell)
+        node = node._replace(more=(*node.more, (row, policy)))
+        if not wide or len(node.more) <= _POLICIES_BEFORE_HALVING:
+            return self._push(bound, node)
+        middle = (cells.low[new.cell[wide[0]]] + cells.high[new.cell[wide[0]]]) // 2
+        for half in (-np.inf, middle), (middle + 1, np.inf):
+            ends = np.full((2, len(cells.integer)), [[-np.inf], [np.inf]])
+            ends[:, wide[0]] = half
+            if (problem := narrowed(node.problem, *ends)) is not None:
+                self._push(bound, node._replace(problem=problem))
 
     def _under_policies(self, node: _Node) -> Problem:
         """The ordinary problem of a node, in which each row has its own copy of its trees."""

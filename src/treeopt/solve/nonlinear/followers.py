@@ -66,7 +66,8 @@ class Followers:
             span, formula = np.array(span_of(layout, copy, *ends)), layout.derived[copy]
             if is_single(layout, copy, formula):  # Each of its operations rounds.
                 at_ends = np.where(np.arange(len(cell)) == copy, 0.0, ends)
-                span += np.array([-1, 1]) * rounding_at(copy, formula, at_ends).max()
+                by_terms = rounding_at(copy, formula, at_ends).max()
+                span += np.array([-1, 1]) * np.fmax(by_terms, FLOAT32_ROUNDING * np.abs(span))
             least, most = layout.kinds.stored(copy, span)
             return bool(least > cells.high[cell[copy]] or most < cells.low[cell[copy]])
 
@@ -165,6 +166,16 @@ class Followers:
                 known.append((int(cell[copy]), cell[parts]))
         aim = Aim(tuple(targets), places) if targets else None
         return policy._replace(aim=aim, known=tuple(known))
+
+    def to_halve(self, cells: Cells, cell: np.ndarray) -> list[int]:
+        """The whole parts whose cells must shrink to one value for a copy's cell to be `known`."""
+        layout, wide = self.layout, []
+        for copy in self.copies[layout.is_read[self.copies]].tolist():
+            parts = np.array(sorted(layout.derived[layout.originals[copy]].features))
+            widths = cells.high[cell[parts]] - cells.low[cell[parts]]
+            if (cells.integer[parts] & np.isfinite(widths) | (widths == 0)).all():
+                wide += parts[widths > 0].tolist()
+        return wide
 
     def under(
         self, problem: Problem, policy: Policy, units: InputUnits
