@@ -29,7 +29,7 @@ import treeopt
 # LightGBM's thresholds are one float64 step up, which leaves slivers of a single number.
 _SLIVERS = np.r_[
     1e-9,
-    np.outer((-1.7, -1.2, 1.2, 1.7), 2.0 ** -np.arange(22, 27)).ravel(),
+    np.outer((-1.7, -1.2, 1.2, 1.7), 2.0 ** -np.arange(22, 29)).ravel(),
     2.0 ** -np.arange(50, 54),
 ]
 # The share of its largest value by which `step=0` keeps a derived feature off thresholds.

@@ -9,6 +9,7 @@ from combined.worlds import LABELS, Model, SingleWorld, TracedWorld, World, typi
 from scipy.optimize import milp
 from scipy.special import softmax
 from sklearn.tree import DecisionTreeRegressor
+from support.host_models import SCIP
 from support.models import every_row, small_model
 
 import treeopt
@@ -544,3 +545,22 @@ def test_advice_is_found_where_the_rows_of_a_ratio_are_nearly_parallel():
     options |= {"immutable": [2], "weights": {0: 2, 1: 0.5}, "solver": treeopt.Search(node_limit=1)}
     advice = treeopt.counterfactuals(model.fitted, rows, 0, **options)
     assert model.classify(world.plain(advice)).tolist() == [0, 0]
+
+
+def test_a_divisor_may_hold_a_quotient_whose_own_divisor_is_an_absolute_value():
+    options = {"bounds": {"a": (1, 3), "b": (-2, 2), "c": (-3, 3)}, "integer": [*"abc"]}
+    result = treeopt.optimize(A / (abs(B / (abs(C) + 1)) + 1), "min", **options)
+    assert result.value == pytest.approx(1 / 3)
+
+
+def test_presolving_keeps_the_optimum_of_an_embedded_tree():
+    world, host = World("accents", "product", False), SCIP()
+    model = Model(world, "optimal", "binary")
+    a, c = host.variable(1, 5, "I"), host.variable(-1, 1, "I")
+    host.require(a + 2 * c <= 4)
+    inputs = {"a": a, "b": 2.0, "c": c, "kind": {own: host.variable(0, 1, "B") for own in LABELS}}
+    inputs = {world.names[column]: own for column, own in (inputs | {"d": 2 * a}).items()}
+    output = treeopt.embed(host.model, model.fitted, inputs, output=1).output
+    rows = world.data.query("b == 2 and a + 2 * c <= 4")
+    best = (-model.predict(rows, 1) - 0.1 * rows.a).max()
+    assert host.maximise(-output - 0.1 * a) == pytest.approx(best)

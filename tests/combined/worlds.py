@@ -133,8 +133,9 @@ class SingleWorld(World):
         table = super().as_fitted(rows)
         if self.is_array:
             return table.astype(np.float32)
-        # The column of a is whole, so its deviations are not rounded.
-        floats = table.select_dtypes(float).columns.drop(self.names["a"], errors="ignore")
+        # The columns of a and of a sum are whole, so their deviations are not rounded.
+        whole = [self.names[own] for own in ("ad" if self.relation == "sum" else "a")]
+        floats = table.select_dtypes(float).columns.drop(whole, errors="ignore")
         return table.astype(dict.fromkeys(floats, np.float32))
 
 

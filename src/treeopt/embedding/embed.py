@@ -252,8 +252,9 @@ class Embedding:
         self._columns = self._host.add_columns(program.low, program.high, program.integer)
         self._output.attach(self._host)
         self.output = self._output.expression
-        if self.formulation == "table":  # With entries in the objective, SCIP dives at length.
-            self._host.keep(self._output.variable)
+        # With a table's entries in the objective, SCIP dives at length. With leaves there, its
+        # presolving can lose the optimum.
+        self._host.keep(self._output.variable)
         gains = dense_row(np.append(program.objective, -unit))
         level = np.array([shift - program.constant])
         variables, links = link_rows(model, self._inputs, copies)

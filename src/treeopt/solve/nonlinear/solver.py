@@ -14,7 +14,7 @@ from treeopt.problem.edit import with_allowed
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled
 from treeopt.problem.operations import MAXIMUM, QUOTIENT, Operation, first_reaching
 from treeopt.problem.polish import polish
-from treeopt.problem.ranges import Ranges, whole_ranges
+from treeopt.problem.ranges import Graph, Ranges, whole_ranges
 from treeopt.problem.solver import Outcome, Starts
 from treeopt.problem.structure import Points, Problem
 from treeopt.search import Search
@@ -55,6 +55,9 @@ class NonlinearSolver(Wrapper):
             row = operation.operands[-1]
             if (spans := self._domain(problem, ranges, operation, run)) is not None:
                 parts = [_within(part, row, *span) for part in parts for span in spans]
+                if len(spans) == 1:  # A quotient in a later divisor is now known to be finite.
+                    ranges.low[row], ranges.high[row] = spans[0]
+                    ranges = Ranges(problem, Graph(problem.rows, {}), ranges.low, ranges.high)
         return parts
 
     def _domain(
