@@ -29,6 +29,7 @@ import treeopt
 # LightGBM's thresholds are one float64 step up, which leaves slivers of a single number.
 _SLIVERS = np.r_[
     1e-9,
+    0.005,  # between the thresholds of `near` on a and on a sum
     np.outer((-1.7, -1.2, 1.2, 1.7), 2.0 ** -np.arange(22, 29)).ravel(),
     2.0 ** -np.arange(50, 54),
 ]

@@ -564,3 +564,13 @@ def test_presolving_keeps_the_optimum_of_an_embedded_tree():
     rows = world.data.query("b == 2 and a + 2 * c <= 4")
     best = (-model.predict(rows, 1) - 0.1 * rows.a).max()
     assert host.maximise(-output - 0.1 * a) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("row", [{"a": 2, "b": 0.5, "c": 0}, {"a": 2, "b": 0.5}, {"a": 2, "c": 0}])
+def test_a_distance_times_a_probability_is_proved_least_at_the_row(row):
+    world = TracedWorld("accents", "sum", False)
+    chance = prediction(Model(world, "lightgbm", "multiclass").fitted, 1)
+    distance = treeopt.distance({world.names[column]: own for column, own in row.items()})
+    options = {"data": world.as_fitted(world.data), "step": 0, "time_limit": 10}
+    result = treeopt.optimize(distance * chance, "min", **options)
+    assert (result.status, result.value) == ("optimal", 0)

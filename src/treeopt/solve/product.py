@@ -174,7 +174,8 @@ class _ProductSearch:
             low, high = row_range(self._with_factor(side), 0)
             if high > 0 or (side > 0 and high == 0):
                 ceiling = self._second(side, _FARTHEST)
-                self._push(side, max(low, 0.0), high, ceiling, SOLVER_FEASIBILITY * high)
+                step = max(SOLVER_FEASIBILITY * high, math.ulp(0.0))  # Even [0, 0] must end.
+                self._push(side, max(low, 0.0), high, ceiling, step)
         run, status, bound = self._run, Status.OPTIMAL, -math.inf
         try:
             while self._open and status == Status.OPTIMAL:
