@@ -88,7 +88,7 @@ def test_a_drawn_call_matches_enumeration_or_is_refused(seed, solved, record_pro
     except (treeopt.InputError, treeopt.UnsupportedModelError) as error:
         message = str(error)
     except treeopt.SolverError as error:
-        if "the licence that comes with pip" not in str(error):
+        if solved or "the licence that comes with pip" not in str(error):
             raise
         pytest.skip("too large for Gurobi's licence")
     due = [own for own in REFUSALS if REFUSALS[own](lambda *some: case.traits & {*some})]

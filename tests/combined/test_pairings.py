@@ -547,10 +547,17 @@ def test_advice_is_found_where_the_rows_of_a_ratio_are_nearly_parallel():
     assert model.classify(world.plain(advice)).tolist() == [0, 0]
 
 
-def test_a_divisor_may_hold_a_quotient_whose_own_divisor_is_an_absolute_value():
+def test_a_divisor_may_hold_a_quotient_whose_own_divisor_keeps_off_0():
     options = {"bounds": {"a": (1, 3), "b": (-2, 2), "c": (-3, 3)}, "integer": [*"abc"]}
     result = treeopt.optimize(A / (abs(B / (abs(C) + 1)) + 1), "min", **options)
     assert result.value == pytest.approx(1 / 3)
+    assert treeopt.optimize(A / (B / (2 * C - 1) + 10), **options).value == pytest.approx(3 / 8)
+
+
+def test_a_limit_holds_on_the_root_of_a_quotient_whose_divisor_a_constraint_keeps_off_0():
+    rules = [A - B >= 1, np.sqrt(C / (A - B)) >= 1]
+    bounds = {"a": (0, 5), "b": (0, 5), "c": (1, 4)}
+    assert treeopt.optimize(A - B, bounds=bounds, constraints=rules).value == pytest.approx(4)
 
 
 def test_presolving_keeps_the_optimum_of_an_embedded_tree():

@@ -288,16 +288,16 @@ class _RobustSearch:
     def _split_within_cells(self, node: _Node, bound: float, new: _Anchor, row: int) -> None:
         """Add a policy for an input in the anchor's own cells. If that goes on, halve one too."""
         assert new.cell is not None
-        if len(node.more) >= _MOST_POLICIES:
-            raise SolverError(
-                "The worst case could not be settled: it changes too often within one cell. Give "
-                "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
-            )
         policy, cells, wide = new.policies[row], node.problem.cells, []
         if self._followers.any:  # An aim doubles the ties, so it is kept for where it is needed.
             policy = node.adversaries[row].aimed(policy, new.cell, cells.low == cells.high)
             wide = self._followers.to_halve(cells, new.cell)
-        node = node._replace(more=(*node.more, (row, policy)))
+        if len(node.more) >= _MOST_POLICIES and not wide:
+            raise SolverError(
+                "The worst case could not be settled: it changes too often within one cell. Give "
+                "the features that enter products or ratios a `step`, or use a smaller `tolerance`."
+            )
+        node = node._replace(more=(*node.more[1 - _MOST_POLICIES :], (row, policy)))
         if not wide or len(node.more) <= _POLICIES_BEFORE_HALVING:
             return self._push(bound, node)
         middle = (cells.low[new.cell[wide[0]]] + cells.high[new.cell[wide[0]]]) // 2

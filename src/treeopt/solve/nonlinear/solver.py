@@ -14,13 +14,15 @@ from treeopt.problem.edit import with_allowed
 from treeopt.problem.graph import appended, extracted, is_nonlinear, scaled
 from treeopt.problem.operations import MAXIMUM, QUOTIENT, Operation, first_reaching
 from treeopt.problem.polish import polish
-from treeopt.problem.ranges import Graph, Ranges, whole_ranges
+from treeopt.problem.ranges import HUGE, Ranges, whole_ranges
 from treeopt.problem.solver import Outcome, Starts
 from treeopt.problem.structure import Points, Problem
 from treeopt.search import Search
 from treeopt.solve.nonlinear.branching import Part
 from treeopt.solve.nonlinear.search import NonlinearSearch
 from treeopt.solve.wrapper import Wrapper
+
+_LOOSE = math.sqrt(HUGE)  # An interval this wide says nothing about the size of its row.
 
 
 class _StoppedError(Exception):
@@ -55,9 +57,6 @@ class NonlinearSolver(Wrapper):
             row = operation.operands[-1]
             if (spans := self._domain(problem, ranges, operation, run)) is not None:
                 parts = [_within(part, row, *span) for part in parts for span in spans]
-                if len(spans) == 1:  # A quotient in a later divisor is now known to be finite.
-                    ranges.low[row], ranges.high[row] = spans[0]
-                    ranges = Ranges(problem, Graph(problem.rows, {}), ranges.low, ranges.high)
         return parts
 
     def _domain(
@@ -79,6 +78,8 @@ class NonlinearSolver(Wrapper):
             return [(low, high)]
         if operation.kind != QUOTIENT or not low <= 0 <= high:
             return None
+        if high - low > _LOOSE:  # It may hold a quotient, whose own divisor keeps off 0.
+            low, high = (sign * self._least(problem, row, sign, run, False) for sign in (1.0, -1.0))
         above, below = (self._least(problem, row, sign, run, True) for sign in (1.0, -1.0))
         if min(above, below) <= NONLINEAR_TIE * (high - low):
             raise InputError(
@@ -144,6 +145,8 @@ def _without_outer_curves(
                 continue
             (operand,), sign = operation.operands, math.copysign(1.0, coefficient)
             ends = [sign * end for part in parts for end in (part.low[operand], part.high[operand])]
+            if max(ends) - min(ends) > _LOOSE:
+                continue
             own = _Outer(operation, coefficient, constant[row], min(ends), max(ends))
             if row:  # A limit that is always or never met becomes one just beyond the range.
                 limit = own.from_row(0.0)
