@@ -581,3 +581,19 @@ def test_a_distance_times_a_probability_is_proved_least_at_the_row(row):
     options = {"data": world.as_fitted(world.data), "step": 0, "time_limit": 10}
     result = treeopt.optimize(distance * chance, "min", **options)
     assert (result.status, result.value) == ("optimal", 0)
+
+
+def test_scip_proves_that_a_branch_cannot_beat_the_best_input():
+    world = World("accents", "product", False)
+    model, (a, b, c, kind, d) = Model(world, "boosting", "number"), world.names.values()
+    rules = [
+        (feature(kind).isin(LABELS[:2]) >= 1) | (feature(b) >= 0.7185),
+        (feature(a) <= 3.437) | (treeopt.changes({a: 1, c: 1}) <= 1.437),
+    ]
+    options = {"derived": {d: feature(a) * feature(b)}, "bounds": {b: {0.5, 1, 1.5, 2}}}
+    options |= {"data": world.as_fitted(world.data), "constraints": rules, "solver": "scip"}
+    result = treeopt.optimize(prediction(model.fitted, fixed={a: feature(a) + 1}), **options)
+    rows = world.data.query("(kind != 'yew' or b > 0.7) and (a <= 3 or c == 1)")
+    assert result.value == pytest.approx(
+        model.predict(world.derive(rows.assign(a=rows.a + 1))).max()
+    )

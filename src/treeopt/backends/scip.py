@@ -29,8 +29,10 @@ class SCIP(Backend):
 
     def for_tree_models(self) -> Self:
         # On Mišić's model presolving costs more than it saves, and it can lose the optimum when a
-        # constraint touches a threshold.
-        return replace(self, params={"presolving/maxrounds": 0, **(self.params or {})})
+        # constraint touches a threshold. A restart only serves to presolve again, and SCIP 10 fails
+        # if it then finds that nothing beats the objective limit.
+        own = {"presolving/maxrounds": 0, "presolving/maxrestarts": 0}
+        return replace(self, params=own | dict(self.params or {}))
 
     def _work(self, session: Session) -> None:
         from treeopt.backends.scip_model import solve  # Importing PySCIPOpt takes a while.
