@@ -71,6 +71,7 @@ class Layout:
         self.sources = list(self._bases)
         _check_size(self._bases)
         thresholds, writable = [], None
+        self.pinnable: list[int] = []
         if len(parts) > len(self.outputs) or len(self.tolerances.feature):
             named, numbers = _named_values(parts), [p for p in in_rows if isinstance(p, int)]
             ends = [(p, bound.root) for bound in bounds for p in bound.parts if isinstance(p, int)]
@@ -80,7 +81,8 @@ class Layout:
             compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
             determined = self._determined()
-            unrounded = [*self.tolerances.copies, *self._stepwise(domain), *determined]
+            stepwise, self.pinnable = self._stepwise(domain, named)
+            unrounded = [*self.tolerances.copies, *stepwise, *self.pinnable, *determined]
             entering = np.setdiff1d(entering, unrounded)
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
             movable = deviating[~np.isin(deviating, determined)]
@@ -100,11 +102,23 @@ class Layout:
         self._plan = domain, self.sources, every, writable, self.tolerances
         self.lay_out()
 
-    def _stepwise(self, domain: Domain) -> list[int]:
-        """The derived features whose parts all move in steps. Their values need not be round."""
-        smooth = domain.feature[(domain.low < domain.high) & ~self.kinds.has_step[domain.feature]]
-        parts = set(smooth.tolist())
-        return [index for index, own in self.derived.items() if parts.isdisjoint(own.features)]
+    def _stepwise(self, domain: Domain, named: Values) -> tuple[list[int], list[int]]:
+        """The derived features that move in steps: always, and while their smooth parts are pinned.
+
+        Their values are not round, and round ends would lose those that lie on a threshold.
+        """
+        is_smooth = (domain.low < domain.high) & ~self.kinds.has_step[domain.feature]
+        smooth, always, at_times = set(domain.feature[is_smooth].tolist()), [], []
+        counts = np.bincount(named.feature, minlength=len(self.originals))
+        for index, own in self.derived.items():
+            parts = counts[list(own.features & smooth)]
+            # With one value for each part there is just that of the row, which is kept anyway.
+            has_several = (parts > 1).any() or own.features - smooth - self.given
+            if not len(parts):
+                always.append(index)
+            elif parts.all() and has_several and not self.has_own_step[index]:
+                at_times += [index] * (index not in self.given)
+        return always, at_times
 
     def _determined(self) -> list[int]:
         """Each part that is the only free one of a given feature, and so cannot be made round."""

@@ -5,12 +5,12 @@ two rows keep its formula between the ends of its cell, and its value is compute
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treeopt.compiler.curves import INVERSES
-from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at, span_of
+from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.formulas import (
     CellValues,
@@ -23,16 +23,15 @@ from treeopt.compiler.formulas import (
 from treeopt.compiler.grid import on_grid
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
+from treeopt.compiler.margin import margin_of, moved_inwards, moves_smoothly, pinned_share
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
-from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING, WRITTEN_DIGITS
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.problem.cells import allowed_extent, finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
 from treeopt.problem.operations import PRODUCT, QUOTIENT, Curve
 from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Points, Problem
-
-_KEPT_OFF = 10.0**-WRITTEN_DIGITS
 
 
 class Tie(NamedTuple):
@@ -41,6 +40,18 @@ class Tie(NamedTuple):
     rows: tuple[int, ...]  # in the problem, those that limit its value
     rounding: float  # by how much the computed value may miss the solver's cell
     limits: tuple[Formula, ...]  # all that is kept at 0 or above, also about missing values
+
+
+class _Limit(NamedTuple):
+    """A number for each cell of a derived feature, with its margin and without."""
+
+    values: np.ndarray  # of shape (2, cells), or (1, cells) if they are the same
+    pinned: Formula = Formula({})  # where this is 1, the limit gives up at least its margin
+
+    def as_formula(self, feature: int) -> Formula:
+        margins = np.nan_to_num(self.values[-1] - self.values[0])
+        waived = self.pinned.times(margins[np.abs(margins).argmax()])
+        return Formula({CellValues(feature, self.values[0]): 1.0} | waived.parts)
 
 
 def with_ties(
@@ -110,37 +121,43 @@ def tying(
     every = np.arange(ends.shape[1])
     if (narrower := narrowed(problem, *layout.kinds.snap(every, *ends))) is None:
         return None, [], rounding
-    at_rows = _at_rows(layout, problem)
-    room = _room_at_rows(layout, narrower, feature, formula, at_rows)
-    limits: list[Any]
-    if _needs_own_value(layout, problem, feature, formula):
-        limits = [summed([Formula({feature: 1.0}), missed.times(sign)]) for sign in (-1, 1)]
-        if room.any():
-            pairs = zip(limits, (-room, room), strict=True)
-            limits = [summed([value, _as_formula(feature, own)]) for value, own in pairs]
-    else:
-        low, high = _allowed_ends(narrower, feature)
-        if margin := _margin(layout, narrower, feature, formula) if keeps_off else 0.0:
-            kept = _kept_values(layout, feature, formula, at_rows)
-            low, high = _moved_inwards(layout, feature, (low, high), margin, kept, share)
-        elif share:
-            sizes = np.fmax(np.abs(low), np.abs(high))
-            room = np.fmax(room, share * (2 * sizes + terms if missed.parts else sizes))
-        limits = [np.fmax(low - room, least), np.fmin(high + room, most)]
-    n_allowed = np.count_nonzero(~np.isnan(_allowed_ends(narrower, feature)[0]))
+    room = _room_at_rows(layout, narrower, feature, formula, _at_rows(layout, problem))
+    ends = _allowed_ends(narrower, feature)
+
+    def widened(ends: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return np.array([np.fmax(ends[0] - by, least), np.fmin(ends[1] + by, most)])
+
+    sizes = np.abs(ends).max(axis=0)
+    exact = widened(ends, np.fmax(room, share * (2 * sizes + terms if missed.parts else sizes)))
+    inner, pinned = exact, Formula({})
+    has_own_value = _needs_own_value(layout, problem, feature, formula)
+    # The cells of a feature with a value of its own have round ends instead, as a rule.
+    keeps_off &= not has_own_value or feature in layout.pinnable
+    if keeps_off and (margin := margin_of(layout, narrower, feature, formula)):
+        inner = widened(moved_inwards(layout, feature, formula, ends, margin), room)
+        if feature not in layout.tolerances.copies:
+            pinned = pinned_share(layout, narrower, formula)
     # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
-    formulas, is_needed = [], n_allowed > 1 or len(layout.tolerances.feature)
-    for sign, limit, end in zip((1.0, -1.0), limits, (least, most), strict=True):
-        if is_needed or isinstance(limit, Formula) or (limit != end).any():
-            formulas.append(_beyond(layout, narrower, feature, formula, sign, limit))
+    is_needed = np.count_nonzero(~np.isnan(ends[0])) > 1 or len(layout.tolerances.feature)
+    limits: list[tuple[float, Formula | _Limit]] = []
+    for side, (sign, end) in enumerate(((1.0, least), (-1.0, most))):
+        own = exact[side] if pinned.parts else inner[side]
+        if has_own_value:
+            spared = [_Limit(-sign * room[None]).as_formula(feature)] if room.any() else []
+            limits.append((sign, summed([Formula({feature: 1.0}), missed.times(-sign), *spared])))
+        elif is_needed or (own != end).any():
+            limits.append((sign, _Limit(own[None])))
+        # Cells differ in their margins, so giving up the largest leaves the exact limit to hold.
+        if (has_own_value or pinned.parts) and (sign * (inner[side] - exact[side]) > 0).any():
+            limits.append((sign, _Limit(np.array([inner[side], exact[side]]), pinned)))
+    formulas = [_beyond(layout, narrower, feature, formula, *limit) for limit in limits]
     return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
 
 
-def _allowed_ends(problem: Problem, feature: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of a feature's cells; NaN for those that are missing or ruled out."""
+def _allowed_ends(problem: Problem, feature: int) -> np.ndarray:
+    """The low and the high ends of a feature's cells; NaN if they are missing or ruled out."""
     cells, own = problem.cells, slice(*problem.cells.start[feature : feature + 2])
-    low, high = np.where(problem.allowed[own], [cells.low[own], cells.high[own]], np.nan)
-    return low, high
+    return np.where(problem.allowed[own], [cells.low[own], cells.high[own]], np.nan)
 
 
 def _missed_if_given(layout: Layout, feature: int, formula: Formula) -> Formula:
@@ -235,47 +252,6 @@ def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarr
     return thresholds.searchsorted(first) != thresholds.searchsorted(second)
 
 
-def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
-    """Whether some feature of a formula is chosen from an interval."""
-    return bool(_smooth_parts(layout, problem, formula))
-
-
-def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[int]:
-    cells = problem.cells
-    is_wide = np.logical_or.reduceat(problem.allowed & (cells.low < cells.high), cells.start[:-1])
-    is_smooth = is_wide & ~layout.kinds.has_step
-    is_smooth[layout.held] = False
-    return [part for part in formula.flat_parts() if isinstance(part, int) and is_smooth[part]]
-
-
-def _margin(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
-    """A share of the range of a feature's thresholds. With `step=0`, only its rounding.
-
-    It stays well below what the free parts can move, or it could leave a context no value.
-    """
-    extent = finite_extent(problem.cells, problem.allowed)
-    low, high = extent[:, feature]
-    reach = min(high - low, _reach_in_context(layout, feature, extent))
-    margin = FLOAT32_ROUNDING if is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
-    margin *= max(abs(low), abs(high)) * 4
-    own = layout.originals[feature]  # A deviation or a scenario keeps off as far as its feature.
-    parts = _smooth_parts(layout, problem, layout.derived.get(own, formula))
-    if not (layout.has_own_step[own] or layout.has_own_step[parts].all()):
-        inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
-        inner = inner[np.isfinite(inner)]
-        margin = max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, reach), margin)
-    return min(margin, reach / 4)
-
-
-def _reach_in_context(layout: Layout, feature: int, extent: np.ndarray) -> float:
-    """How far a derived feature can move while the held ones are at their least or greatest."""
-    if layout.derived[feature].features.isdisjoint(layout.held):
-        return math.inf
-    is_held = np.isin(np.arange(extent.shape[1]), layout.held)
-    spans = [span_of(layout, feature, *np.where(is_held, context, extent)) for context in extent]
-    return max((high - low for low, high in spans if low < high), default=math.inf)
-
-
 def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
     """The input at the row of each distance, with NaN for the features that it leaves open."""
     low, high = allowed_extent(problem)
@@ -285,64 +261,31 @@ def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
     return x
 
 
-def _kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.ndarray) -> np.ndarray:
-    """The values of a derived feature that stay reachable, however near a threshold they are.
-
-    They are its values at the distances' rows, and the 0 of a product or ratio, which one part at 0
-    gives whatever the other is.
-    """
-    values = layout.kinds.stored(feature, computed(formula, at_rows, layout.kinds))
-    kinds = [part.kind if isinstance(part, Compound) else None for part in formula.parts]
-    if kinds in ([PRODUCT], [QUOTIENT]) and feature not in layout.tolerances.copies:
-        values = np.append(values, layout.kinds.stored(feature, np.array([formula.constant])))
-    return np.unique(values)
-
-
-def _moved_inwards(
-    layout: Layout,
-    feature: int,
-    ends: tuple[np.ndarray, np.ndarray],
-    margin: float,
-    kept: np.ndarray,
-    share: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The cells' ends, of which those that are thresholds move by up to the margin.
-
-    The `kept` values stay in their cells, with this share of their size on either side.
-    """
-    (low, high), own = ends, slice(*layout.cells.start[feature : feature + 2])
-    whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
-    by = np.fmin(margin, (high - low) / 4)
-    moves_low = (np.arange(len(low)) > 0) & (low == whole_low)
-    moves_high = np.append(~np.isnan(whole_low[1:]), False) & (high == whole_high)
-    at = np.where((low <= kept[:, None]) & (kept[:, None] <= high), kept[:, None], np.nan)
-    return (
-        np.fmin.reduce([low + by * moves_low, *(at - share * np.abs(at))]),
-        np.fmax.reduce([high - by * moves_high, *(at + share * np.abs(at))]),
-    )
-
-
 def _beyond(
-    layout: Layout, problem: Problem, feature: int, formula: Formula, sign: float, limit: Any
+    layout: Layout,
+    problem: Problem,
+    feature: int,
+    formula: Formula,
+    sign: float,
+    limit: Formula | _Limit,
 ) -> Formula:
-    """That `sign * (formula - limit)` is at least 0, in as linear a form as can be.
-
-    The limit is a formula, or a number for each cell of the feature.
-    """
+    """That `sign * (formula - limit)` is at least 0, in as linear a form as can be."""
+    whole = limit.as_formula(feature) if isinstance(limit, _Limit) else limit
     (part, coefficient), *rest = formula.parts.items() if formula.parts else [(0, 0.0)]
     if not rest and isinstance(part, Compound):
         own = sign * math.copysign(1.0, coefficient)
-        if part.curve and part.curve.function in INVERSES and not isinstance(limit, Formula):
+        if part.curve and part.curve.function in INVERSES and isinstance(limit, _Limit):
             low = finite_span(layout, problem, feature, part.formulas[0])[0]
-            inner = _inverted(part.curve, (limit - formula.constant) / coefficient, low)
-            return _beyond(layout, problem, feature, part.formulas[0], own, inner)
+            inner = _inverted(part.curve, (limit.values - formula.constant) / coefficient, low)
+            limit = limit._replace(values=inner)
+            return _beyond(layout, problem, feature, part.formulas[0], own, limit)
         if part.kind == QUOTIENT:
             top, bottom = part.formulas
             own *= math.copysign(1.0, sum(finite_span(layout, problem, feature, bottom)))
-            ratio = summed([_as_formula(feature, limit), Formula({}, -formula.constant)])
+            ratio = summed([whole, Formula({}, -formula.constant)])
             times = compound(PRODUCT, ratio.times(1 / coefficient), bottom)
             return summed([top, times.times(-1.0)]).times(own)
-    return summed([formula, _as_formula(feature, limit).times(-1.0)]).times(sign)
+    return summed([formula, whole.times(-1.0)]).times(sign)
 
 
 def _inverted(curve: Curve, values: np.ndarray, low: float) -> np.ndarray:
@@ -356,10 +299,6 @@ def _inverted(curve: Curve, values: np.ndarray, low: float) -> np.ndarray:
         operands = np.where(values <= floor, low, INVERSES[curve.function](values))
     is_unreached = values < floor - FLOAT32_ROUNDING * np.abs(floor)
     return np.where(is_unreached, low - max(1.0, abs(low)), operands)
-
-
-def _as_formula(feature: int, limit: Any) -> Formula:
-    return limit if isinstance(limit, Formula) else Formula({CellValues(feature, limit): 1.0})
 
 
 def _is_on_value(tie: Formula) -> bool:

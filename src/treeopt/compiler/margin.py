@@ -1,0 +1,95 @@
+"""The margin by which a derived feature keeps off its thresholds while a part moves smoothly.
+
+A solver would leave it on a threshold, and the least rounding of that part would carry it across.
+A part that is pinned to a single value, such as that of a distance's row, needs no margin.
+"""
+
+import math
+
+import numpy as np
+
+from treeopt.compiler.derived import is_single, span_of
+from treeopt.compiler.formulas import CellValues, Compound, Formula
+from treeopt.compiler.layout import Layout
+from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, WRITTEN_DIGITS
+from treeopt.problem.cells import finite_extent
+from treeopt.problem.operations import PRODUCT, QUOTIENT
+from treeopt.problem.structure import Problem
+
+_KEPT_OFF = 10.0**-WRITTEN_DIGITS
+
+
+def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
+    """Whether some feature of a formula is chosen from an interval."""
+    return bool(_smooth_parts(layout, problem, formula))
+
+
+def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[int]:
+    cells = problem.cells
+    is_wide = np.logical_or.reduceat(problem.allowed & (cells.low < cells.high), cells.start[:-1])
+    is_smooth = is_wide & ~layout.kinds.has_step
+    is_smooth[layout.held] = False
+    return [part for part in formula.flat_parts() if isinstance(part, int) and is_smooth[part]]
+
+
+def pinned_share(layout: Layout, problem: Problem, formula: Formula) -> Formula:
+    """The share of a formula's smooth parts that are pinned; nothing unless all of them can be."""
+    cells, parts = problem.cells, set(_smooth_parts(layout, problem, formula))
+    is_point = problem.allowed & (cells.low == cells.high)
+    flags = {part: is_point[slice(*cells.start[part : part + 2])] for part in sorted(parts)}
+    if not all(own.any() for own in flags.values()):
+        return Formula({})
+    return Formula({CellValues(part, 1.0 * own): 1 / len(flags) for part, own in flags.items()})
+
+
+def moved_inwards(
+    layout: Layout, feature: int, formula: Formula, ends: np.ndarray, margin: float
+) -> np.ndarray:
+    """The cells' low and high ends, of which those that are thresholds move by up to the margin."""
+    (low, high), own = ends, slice(*layout.cells.start[feature : feature + 2])
+    whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
+    by = np.fmin(margin, (high - low) / 4)
+    moves_low = (np.arange(len(low)) > 0) & (low == whole_low)
+    moves_high = np.append(~np.isnan(whole_low[1:]), False) & (high == whole_high)
+    kept = _kept_value(layout, feature, formula)
+    at = np.where((low <= kept) & (kept <= high), kept, np.nan)
+    room = FLOAT32_ROUNDING * is_single(layout, feature, formula) * np.abs(at)
+    return np.array(
+        [np.fmin(low + by * moves_low, at - room), np.fmax(high - by * moves_high, at + room)]
+    )
+
+
+def _kept_value(layout: Layout, feature: int, formula: Formula) -> float:
+    """The 0 of a product or ratio, which one part at 0 gives whatever the other is; else NaN."""
+    kinds = [part.kind if isinstance(part, Compound) else None for part in formula.parts]
+    if kinds not in ([PRODUCT], [QUOTIENT]) or feature in layout.tolerances.copies:
+        return math.nan
+    return layout.kinds.stored(feature, np.array([formula.constant])).item()
+
+
+def margin_of(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:
+    """A share of the range of a feature's thresholds. With `step=0`, only its rounding.
+
+    It stays well below what the free parts can move, or it could leave a context no value.
+    """
+    extent = finite_extent(problem.cells, problem.allowed)
+    low, high = extent[:, feature]
+    reach = min(high - low, _reach_in_context(layout, feature, extent))
+    margin = FLOAT32_ROUNDING if is_single(layout, feature, formula) else 10 * NONLINEAR_TIE
+    margin *= max(abs(low), abs(high)) * 4
+    own = layout.originals[feature]  # A deviation or a scenario keeps off as far as its feature.
+    parts = _smooth_parts(layout, problem, layout.derived.get(own, formula))
+    if not (layout.has_own_step[own] or layout.has_own_step[parts].all()):
+        inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
+        inner = inner[np.isfinite(inner)]
+        margin = max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, reach), margin)
+    return min(margin, reach / 4)
+
+
+def _reach_in_context(layout: Layout, feature: int, extent: np.ndarray) -> float:
+    """How far a derived feature can move while the held ones are at their least or greatest."""
+    if layout.derived[feature].features.isdisjoint(layout.held):
+        return math.inf
+    is_held = np.isin(np.arange(extent.shape[1]), layout.held)
+    spans = [span_of(layout, feature, *np.where(is_held, context, extent)) for context in extent]
+    return max((high - low for low, high in spans if low < high), default=math.inf)

@@ -1,0 +1,72 @@
+"""A derived feature lands on a threshold while its smooth part stays put and a whole one moves.
+
+xgboost splits at values of the data, so a price list times a quantity does that all the time.
+"""
+
+import functools
+import operator
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from support.models import every_row
+
+import treeopt
+from treeopt import feature
+
+FORMULAS = {
+    "product": operator.mul,
+    "ratio": operator.truediv,
+    "sum": operator.add,
+    "log": lambda a, b: np.log(a * b),
+}
+CASES = [(name, dtype) for name in FORMULAS for dtype in ("float64", "float32")]
+
+
+@functools.cache
+def fitted(name, dtype):
+    """A classifier that accepts scattered values of d, its table, and the options of a call."""
+    table = every_row({"a": range(1, 9), "b": np.arange(2, 14) * 0.37}).astype({"b": dtype})
+    table["d"] = FORMULAS[name](table.a, table.b)
+    _, level = np.unique(table.d.astype("float32"), return_inverse=True)
+    model = xgboost.XGBClassifier(n_estimators=8, min_child_weight=0, learning_rate=1, n_jobs=1)
+    model.fit(table, np.random.default_rng(0).random(len(table))[level] < 0.15)
+    derived = {"d": FORMULAS[name](feature("a"), feature("b"))}
+    return model, table, {"data": table, "derived": derived, "threads": 1}
+
+
+@pytest.mark.parametrize("norm", [0, 1])
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_advice_leaves_the_smooth_part_alone_where_that_is_best(name, dtype, norm):
+    model, table, options = fitted(name, dtype)
+    is_accepted = model.predict(table) == 1
+    rows = table[~is_accepted & table.b.isin(table.b[is_accepted])].sample(5, random_state=0)
+    advice = treeopt.counterfactuals(model, rows, 1, norm=norm, weights={"b": 50}, **options)
+    assert model.predict(advice[[*table]]).all()
+    for (_, row), found in zip(rows.iterrows(), advice["distance"], strict=True):
+        gaps = (table[is_accepted & (table.b == row.b)] - row).abs() / (table.max() - table.min())
+        assert found <= (gaps if norm else gaps > 0).sum(axis=1).min() + 1e-7
+
+
+@pytest.mark.parametrize("solver", ["search", "scip"])
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_a_choice_of_listed_values_reaches_all_of_them(name, dtype, solver):
+    model, table, options = fitted(name, dtype)
+    for listed in table.b.unique().reshape(4, 3).tolist():
+        rule = (feature("b").isin(listed) >= 1) | (feature("a") + feature("b") >= 99)
+        objective = treeopt.prediction(model, 1, raw=True) - feature("a") / 4
+        result = treeopt.optimize(objective, constraints=[rule], solver=solver, **options)
+        own = table[table.b.isin(listed)]
+        best = (model.predict(own, output_margin=True) - own.a / 4).max()
+        assert result.value == pytest.approx(best, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_advice_that_moves_the_smooth_part_still_survives_rounding(name):
+    model, table, options = fitted(name, "float64")
+    rows = table[model.predict(table) == 0].sample(8, random_state=1)
+    advice = treeopt.counterfactuals(model, rows, 1, weights={"a": 50}, **options)
+    assert (advice.b != rows.b).any()
+    written = pd.DataFrame({"a": advice.a, "b": advice.b.round(6)})
+    assert model.predict(written.assign(d=FORMULAS[name](written.a, written.b))).all()
