@@ -263,10 +263,15 @@ class Case:
         is_smooth = self.is_continuous and len(self.levels["b"]) > 1
         return is_smooth and self.world.relation in ("product", "ratio")
 
+    @property
+    def has_slivers(self):
+        """Whether the margin may hide points of the grid. It hides no row of the data."""
+        return self.has_margin and bool(self.traits & {"tolerance", "shifted"})
+
     def is_rival(self, inputs, constraints=None):
         """Which inputs meet the constraints and must be searched, given what was evaluated."""
         flags = self.holds(inputs, constraints=constraints)
-        if self.has_margin:
+        if self.has_slivers:
             flags &= inputs.is_steady() if self.tolerance else inputs.is_clear()
         return flags
 

@@ -211,7 +211,7 @@ def profile(case):
     ]
     assert case.limit or np.any(cells, axis=0)[holds].all()
     rivals = [values[holds & cell.to_numpy()] for cell in cells]
-    if column == "b" and case.has_margin:  # In a sliver, b cannot take d off a threshold.
+    if column == "b" and case.has_slivers:  # In one, b cannot take d off a threshold.
         is_clear = False if case.tolerance else case.grid.is_clear(may_shift=False)
         for place in np.flatnonzero(frame["high"] - frame["low"] < 32 * case.grid.margin):
             rivals[place] = values[holds & cells[place].to_numpy() & is_clear]

@@ -70,3 +70,34 @@ def test_advice_that_moves_the_smooth_part_still_survives_rounding(name):
     assert (advice.b != rows.b).any()
     written = pd.DataFrame({"a": advice.a, "b": advice.b.round(6)})
     assert model.predict(written.assign(d=FORMULAS[name](written.a, written.b))).all()
+
+
+def only_at(table, row):
+    """A model that gives 1 for each column that is from the row's value up to just over it."""
+    trees = [
+        {"left": [1, -1, 3, -1, -1], "right": [2, -1, 4, -1, -1], "feature": [column] * 5}
+        | {"threshold": [value, 0, value + 0.1, 0, 0], "value": [0, 0, 0, 1, 0]}
+        for column, value in enumerate(row)
+    ]
+    return treeopt.Ensemble.from_arrays(trees, features=[*table], split="<")
+
+
+@pytest.mark.parametrize("limit", ["none", "bounds", "constraint"])
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_every_row_of_the_data_can_be_reached(name, dtype, limit):
+    _, table, options = fitted(name, dtype)
+    top = float(table.b.max() if limit == "none" else table.b[6])
+    options = (
+        options
+        | {
+            "none": {},
+            "bounds": {"bounds": {"b": (None, top)}},
+            "constraint": {"constraints": [feature("b") <= top]},
+        }[limit]
+    )
+    rows = table[table.b <= top]
+    for _, row in rows[rows.b.isin([top, table.b[3]]) & rows.a.isin([3, 7])].iterrows():
+        model = only_at(table, row)
+        assert treeopt.optimize(model, **options).value == 3
+        cheapest = treeopt.optimize(treeopt.prediction(model) - feature("d") / 100, **options)
+        assert cheapest.value >= 3 - row.d / 100 - 1e-6

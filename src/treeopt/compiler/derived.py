@@ -1,41 +1,22 @@
-"""The values of derived features: at given inputs, and as intervals over the allowed ones."""
+"""The values of derived features: their rounding, and their intervals over the allowed inputs."""
 
 import math
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 
 from treeopt.compiler.formulas import (
-    Compound,
     Evaluator,
     Formula,
 )
-from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.rows import formula_rows
 from treeopt.core.tolerances import FLOAT32_ROUNDING
 from treeopt.errors import InputError
-from treeopt.problem.operations import QUOTIENT, apply
+from treeopt.problem.operations import QUOTIENT
 from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
 from treeopt.problem.structure import Problem
-
-
-def computed(formula: Formula, x: np.ndarray, kinds: Kinds) -> np.ndarray:
-    """A derived feature at inputs of shape (points, features), in the precision of its parts."""
-    dtype: Any = np.float32 if kinds.float32[list(formula.features)].all() else np.float64
-    total = np.zeros(len(x), dtype)
-    for part, coefficient in formula.parts.items():
-        if isinstance(part, Compound):
-            value = apply(part.kind, part.curve, [computed(own, x, kinds) for own in part.formulas])
-        else:
-            value = Evaluator(x).part(part)
-        # A third was written as a division, which rounds otherwise than a product does.
-        value, divisor = value.astype(dtype), 1 / coefficient
-        is_division = divisor.is_integer() and coefficient != round(coefficient, 6)
-        total += value / dtype(divisor) if is_division else dtype(coefficient) * value
-    return (total + dtype(formula.constant)).astype(np.float64)
 
 
 def is_single(layout: Layout, feature: int, formula: Formula) -> bool:

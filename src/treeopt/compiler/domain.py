@@ -51,6 +51,22 @@ class Domain(NamedTuple):
     holes: np.ndarray  # (3, holes) feature, low and high of the numbers that stand for missing
     has_own_step: np.ndarray  # (features,) bool: the user gave a step, if only 0
 
+    @property
+    def extent(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each feature's least and greatest number."""
+        is_number, count = self.low < np.inf, len(self.has_own_step)
+        return extremes(self.feature[is_number], self.low[is_number], self.high[is_number], count)
+
+
+def extremes(
+    feature: np.ndarray, low: np.ndarray, high: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The least `low` and the greatest `high` of each feature."""
+    least, most = np.full(count, np.inf), np.full(count, -np.inf)
+    np.minimum.at(least, feature, low)
+    np.maximum.at(most, feature, high)
+    return least, most
+
 
 def build_domain(
     space: Space,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeopt.compiler.distance import Distance, DistanceTerm, SquareGap
+from treeopt.compiler.kinds import Kinds
 from treeopt.compiler.source import Source
 from treeopt.errors import InputError
 from treeopt.expressions.constraints import Constraint
@@ -326,3 +327,20 @@ class Evaluator:
             decided = source.fitted.decide(source.encoded(np.atleast_2d(self.x)))
             self._decisions[source] = decided.reshape(self.x.shape[:-1])
         return self._decisions[source]
+
+
+def computed(formula: Formula, x: np.ndarray, kinds: Kinds) -> np.ndarray:
+    """A derived feature at inputs of shape (points, features), in the precision of its parts."""
+    dtype: Any = np.float32 if kinds.float32[list(formula.features)].all() else np.float64
+    total = np.zeros(len(x), dtype)
+    for part, coefficient in formula.parts.items():
+        if isinstance(part, Compound):
+            operands = [computed(own, x, kinds) for own in part.formulas]
+            value = operations.apply(part.kind, part.curve, operands)
+        else:
+            value = Evaluator(x).part(part)
+        # A third was written as a division, which rounds otherwise than a product does.
+        value, divisor = value.astype(dtype), 1 / coefficient
+        is_division = divisor.is_integer() and coefficient != round(coefficient, 6)
+        total += value / dtype(divisor) if is_division else dtype(coefficient) * value
+    return (total + dtype(formula.constant)).astype(np.float64)

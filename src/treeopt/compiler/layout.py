@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from treeopt.compiler.corners import Corners
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Domain, Limits, build_domain
 from treeopt.compiler.formulas import Compound, Formula, Membership, ModelOutput
@@ -81,7 +82,12 @@ class Layout:
             compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
             entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
             determined = self._determined()
-            stepwise, self.pinnable = self._stepwise(domain, named)
+            smooth = self._smooth_parts(domain)
+            named = Values.joined([named, *self._corners(domain, bounds, smooth)])
+            # A derived feature whose parts move in steps or stay pinned has no round values, and
+            # round ends would lose those that lie on a threshold.
+            stepwise, pins = [i for i in smooth if not smooth[i]], {*named.feature.tolist()}
+            self.pinnable = [i for i in self._chosen() if smooth[i] and smooth[i] <= pins]
             unrounded = [*self.tolerances.copies, *stepwise, *self.pinnable, *determined]
             entering = np.setdiff1d(entering, unrounded)
             deviating = self.tolerances.feature[~self.tolerances.is_derived]
@@ -102,23 +108,26 @@ class Layout:
         self._plan = domain, self.sources, every, writable, self.tolerances
         self.lay_out()
 
-    def _stepwise(self, domain: Domain, named: Values) -> tuple[list[int], list[int]]:
-        """The derived features that move in steps: always, and while their smooth parts are pinned.
-
-        Their values are not round, and round ends would lose those that lie on a threshold.
-        """
+    def _smooth_parts(self, domain: Domain) -> dict[int, set[int]]:
+        """For each derived feature, the parts that are chosen from an interval."""
         is_smooth = (domain.low < domain.high) & ~self.kinds.has_step[domain.feature]
-        smooth, always, at_times = set(domain.feature[is_smooth].tolist()), [], []
-        counts = np.bincount(named.feature, minlength=len(self.originals))
-        for index, own in self.derived.items():
-            parts = counts[list(own.features & smooth)]
-            # With one value for each part there is just that of the row, which is kept anyway.
-            has_several = (parts > 1).any() or own.features - smooth - self.given
-            if not len(parts):
-                always.append(index)
-            elif parts.all() and has_several and not self.has_own_step[index]:
-                at_times += [index] * (index not in self.given)
-        return always, at_times
+        smooth = set(domain.feature[is_smooth].tolist())
+        return {index: own.features & smooth for index, own in self.derived.items()}
+
+    def _chosen(self) -> list[int]:
+        """The derived features that neither are given, nor have a step, nor are deviations."""
+        others = {*self.given, *self.tolerances.copies.tolist()}
+        return [i for i in self.derived if i not in others and not self.has_own_step[i]]
+
+    def _corners(
+        self, domain: Domain, bounds: Sequence[Formula], smooth: dict[int, set[int]]
+    ) -> list[Values]:
+        """The values of `data` that a margin around thresholds would put out of reach."""
+        if self.space.table is None or not any(smooth.values()):
+            return []
+        corners = Corners(self.space, domain, self.sources, bounds, self.originals)
+        free = {i: smooth[i] - self.given for i in self._chosen()}
+        return [corners.values(i, self.derived[i], own) for i, own in free.items() if own]
 
     def _determined(self) -> list[int]:
         """Each part that is the only free one of a given feature, and so cannot be made round."""

@@ -11,12 +11,10 @@ import numpy as np
 from treeopt.compiler.derived import is_single, span_of
 from treeopt.compiler.formulas import CellValues, Compound, Formula
 from treeopt.compiler.layout import Layout
-from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, WRITTEN_DIGITS
+from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NONLINEAR_TIE
 from treeopt.problem.cells import finite_extent
 from treeopt.problem.operations import PRODUCT, QUOTIENT
 from treeopt.problem.structure import Problem
-
-_KEPT_OFF = 10.0**-WRITTEN_DIGITS
 
 
 def moves_smoothly(layout: Layout, problem: Problem, formula: Formula) -> bool:
@@ -82,7 +80,7 @@ def margin_of(layout: Layout, problem: Problem, feature: int, formula: Formula) 
     if not (layout.has_own_step[own] or layout.has_own_step[parts].all()):
         inner = layout.cells.high[layout.cells.start[feature] : layout.cells.start[feature + 1] - 1]
         inner = inner[np.isfinite(inner)]
-        margin = max(_KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, reach), margin)
+        margin = max(KEPT_OFF * min(np.ptp(inner) if len(inner) > 1 else np.inf, reach), margin)
     return min(margin, reach / 4)
 
 

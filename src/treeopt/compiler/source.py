@@ -1,5 +1,7 @@
 """A model wired to the features of a problem."""
 
+from functools import cached_property
+
 import numpy as np
 
 from treeopt.adapters import Fitted
@@ -40,8 +42,15 @@ class Source:
 
     def thresholds(self, feature: int) -> np.ndarray:
         """Those of the splits on one of the problem's numbers."""
+        features, thresholds = self._by_feature
+        return thresholds[slice(*features.searchsorted([feature, feature + 1]))]
+
+    @cached_property
+    def _by_feature(self) -> tuple[np.ndarray, np.ndarray]:
         nodes = self.split_nodes(categorical=False)
-        return self.trees.threshold[nodes[self.columns[self.trees.feature[nodes]] == feature]]
+        features = self.columns[self.trees.feature[nodes]]
+        order = features.argsort()
+        return features[order], self.trees.threshold[nodes[order]]
 
     def recode(self, column: int, values: np.ndarray) -> np.ndarray:
         """The problem's encoded values for a column, in the model's own codes."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.compiler.curves import INVERSES
-from treeopt.compiler.derived import computed, finite_span, is_single, rounding_at
+from treeopt.compiler.derived import finite_span, is_single, rounding_at
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.formulas import (
     CellValues,
@@ -18,6 +18,7 @@ from treeopt.compiler.formulas import (
     Formula,
     Membership,
     compound,
+    computed,
     summed,
 )
 from treeopt.compiler.grid import on_grid

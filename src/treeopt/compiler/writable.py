@@ -8,7 +8,7 @@ inwards to round numbers, and amounts too near 0 to occur in the data are left o
 import numpy as np
 
 from treeopt.compiler import summaries
-from treeopt.compiler.domain import Domain
+from treeopt.compiler.domain import Domain, extremes
 from treeopt.compiler.kinds import Kinds, Steps
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import Values
@@ -39,7 +39,7 @@ class Writable:
         count, self._kinds = len(domain.kinds.integer), domain.kinds
         is_number = domain.low < np.inf
         feature, low, high = (part[is_number] for part in domain[:3])
-        self._low, self._high = _extremes(feature, low, high, count)
+        self._low, self._high = domain.extent
         is_entering = np.isin(np.arange(count), features)
         self._applies = is_entering | np.isin(np.arange(count), deviating)
         self._applies &= ~domain.has_own_step & ~domain.kinds.categorical & (self._low < self._high)
@@ -117,7 +117,7 @@ class Writable:
 
     def _ranges(self, feature: np.ndarray, edge: np.ndarray) -> np.ndarray:
         """Each feature's range: that of `data`, or of the bounds unless they are far."""
-        first, last = _extremes(feature, edge, edge, len(self._low))
+        first, last = extremes(feature, edge, edge, len(self._low))
         size = np.maximum(np.abs(first), np.abs(last))
         span = np.where(last - first > FLOAT32_ROUNDING * size, last - first, size)
         span = np.where((span > NEAR_ZERO) & (span < np.inf), span, 1.0)
@@ -125,16 +125,6 @@ class Writable:
         usual, allowed = np.where(has_data, self._data_range, span), self._high - self._low
         is_like_data = has_data & (allowed <= usual) & (_NARROW * allowed >= usual)
         return np.where(is_like_data | ~(allowed > 0) | (allowed > FAR * usual), usual, allowed)
-
-
-def _extremes(
-    feature: np.ndarray, low: np.ndarray, high: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The least `low` and the greatest `high` of each feature."""
-    least, most = np.full(count, np.inf), np.full(count, -np.inf)
-    np.minimum.at(least, feature, low)
-    np.maximum.at(most, feature, high)
-    return least, most
 
 
 def _round_below(steps: Steps, x: np.ndarray) -> np.ndarray:

@@ -64,6 +64,9 @@ NEAR_ZERO = 1e-30
 # range.
 WRITTEN_DIGITS = 5
 
+# The share of their range by which a derived feature keeps off its thresholds.
+KEPT_OFF = 10.0**-WRITTEN_DIGITS
+
 # A class that loses ties must lead by this much, in the units of the model's scores.
 WINNING_LEAD = 1e-7
 

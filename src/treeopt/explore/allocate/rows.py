@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeopt.compiler.derived import computed
-from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Part, Requirement
+from treeopt.compiler.formulas import Evaluator, Formula, ModelOutput, Part, Requirement, computed
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.linked import output_at
 from treeopt.compiler.presolve import apply_as_bounds

@@ -4,7 +4,8 @@ import heapq
 
 import numpy as np
 
-from treeopt.compiler.derived import computed, span_of
+from treeopt.compiler.derived import span_of
+from treeopt.compiler.formulas import computed
 from treeopt.core.clock import Clock
 from treeopt.explore.series import Stopped
 from treeopt.explore.window.judge import Judge

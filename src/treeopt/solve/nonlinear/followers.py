@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from treeopt.compiler.derived import computed, is_single, rounding_at, span_of
+from treeopt.compiler.derived import is_single, rounding_at, span_of
+from treeopt.compiler.formulas import computed
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.ties import deviation_ties
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NEAR_ZERO, NONLINEAR_TIE, SUM_ROUNDING
