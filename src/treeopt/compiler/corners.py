@@ -1,24 +1,27 @@
-"""Rows of `data` that lie in a corner between thresholds on a derived feature and on its parts.
+"""Rows of `data` that lie in a corner between thresholds, and are lost by keeping off those.
 
 xgboost splits at values of the data. With a whole `a`, the splits `b >= 1.75` and `a / b >= 4` then
-leave the row a=7, b=1.75 alone in its leaves. No margin fits around it, but it is a real input, so
-its values get cells of their own, in which they need none.
+leave the row a=7, b=1.75 alone in its leaves. So do `a >= 1/3` and `b >= 2/3` under the constraint
+`a + b <= 1`. No margin fits around such a row, but it is a real input.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from treeopt.compiler import summaries
 from treeopt.compiler.domain import Domain
-from treeopt.compiler.formulas import Formula, computed
+from treeopt.compiler.formulas import Evaluator, Formula, Membership, computed
 from treeopt.compiler.source import Source
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import Values
+from treeopt.core.arrays import expand
 from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NEAR_ZERO
 
 
 class Corners:
-    """Finds them for one derived feature after another. Rows are first moved within the bounds."""
+    """Finds the values of the `smooth` features in such rows, once those are within the bounds."""
 
     def __init__(
         self,
@@ -26,65 +29,102 @@ class Corners:
         domain: Domain,
         sources: Sequence[Source],
         bounds: Sequence[Formula],
+        smooth: Collection[int],
         originals: Sequence[int],
     ) -> None:
         """`bounds` each limit one feature. A copy has the data of its entry in `originals`."""
-        self._space, self._kinds, self._sources = space, domain.kinds, sources
-        self._originals, self._low, self._high = originals, *domain.extent
-        for bound in bounds:
-            for part, coefficient in bound.parts.items():
-                if isinstance(part, int) and coefficient > 0:
-                    self._low[part] = max(self._low[part], bound.root)
-                elif isinstance(part, int):
-                    self._high[part] = min(self._high[part], bound.root)
+        self._space, self._domain, self._sources, self._bounds = space, domain, sources, bounds
+        self._smooth, self._originals = smooth if space.table else (), np.array(originals)
         self._edges: dict[int, np.ndarray] = {}
-        self._at_end: dict[int, np.ndarray] = {}
+        # By the key of a limit, how far float32 makes such a row miss it, as 0.4 + 0.6 misses 1.
+        self.misses: dict[Hashable, float] = {}
 
-    def values(self, feature: int, formula: Formula, smooth: Collection[int]) -> Values:
-        """The `smooth` parts' values in rows where none can take the feature off a threshold."""
+    def of_derived(self, feature: int, formula: Formula) -> Values:
+        """Those of rows in which no part can take a derived feature off a threshold."""
         parts = sorted(formula.features)
-        moving = {column: part for column, part in enumerate(parts) if part in smooth}
-        rows = np.flatnonzero(np.all([self._is_at_end(part) for part in moving.values()], axis=0))
-        if not len(rows):
+        if not len(x := self._rows_at_ends(parts)):
             return Values.joined([])
-        formula = formula.renamed({part: column for column, part in enumerate(parts)})
-        kinds = self._kinds._replace(float32=self._kinds.float32[parts])
-        x = np.column_stack([values[places[rows]] for values, places in map(self._column, parts)])
+        value, edges = self._computed(formula, parts, x), self._edges_of(feature)
+        inward = self._inward(feature, self._domain.kinds.stored(feature, value))
+        reached = np.append(edges, value)
+        span = np.ptp(reached[np.isfinite(reached)]) if inward.any() else 0.0
+        margin = np.minimum(2 * KEPT_OFF * span, np.abs(inward) / 4)
+        return self._values(parts, x[self._stuck(formula, parts, x, np.sign(inward), margin)])
+
+    def of_limit(self, formula: Formula) -> Values:
+        """Those of rows that only just meet `formula >= 0`, and would not once they are round."""
+        parts = sorted(formula.features)
+        columns = self._originals[[part for part in parts if part in self._smooth]]
+        is_single = self._domain.kinds.float32[parts].any()
+        if (
+            len(parts) < 2
+            or not all(isinstance(part, int | Membership) for part in formula.flat_parts())
+            or not (is_single or self._space.summary(summaries.has_long_numbers, columns).any())
+            or not len(x := self._rows_at_ends(parts))
+        ):
+            return Values.joined([])
+        with np.errstate(all="ignore"):
+            value, size = Evaluator(x).measure(_on_columns(formula, parts))
+        margin = 2 * KEPT_OFF * len(parts) * size
+        is_tight = (-FLOAT32_ROUNDING / 2 * size <= value) & (value <= margin)
+        stuck = self._stuck(formula, parts, x, 1.0 * is_tight, margin)
+        if is_single:
+            self.misses[formula.key] = -float(value[stuck].min(initial=0.0))
+        return self._values(parts, x[stuck])
+
+    def _stuck(
+        self, formula: Formula, parts: list[int], x: np.ndarray, way: np.ndarray, by: np.ndarray
+    ) -> np.ndarray:
+        """The rows of `x` in which no part can move the formula `by` so much in its `way`.
+
+        Rows whose way is 0 need not move.
+        """
+        rows = np.flatnonzero(way)
+        for column, part in self._moving(parts):
+            start, moved = x[rows], x[rows]
+            moved[:, column] += self._inward(part, moved[:, column]) / 2
+            move = self._computed(formula, parts, moved) - self._computed(formula, parts, start)
+            rows = rows[~(way[rows] * move > by[rows])]
+        return rows
+
+    def _moving(self, parts: list[int]) -> list[tuple[int, int]]:
+        return [(column, part) for column, part in enumerate(parts) if part in self._smooth]
+
+    def _computed(self, formula: Formula, parts: list[int], x: np.ndarray) -> np.ndarray:
+        kinds = self._domain.kinds._replace(float32=self._domain.kinds.float32[parts])
         with np.errstate(all="ignore"):  # A formula that is not finite is refused later.
-            value = computed(formula, x, kinds)
-            inward = self._inward(feature, self._kinds.stored(feature, value))
-            x, value, inward = (own[inward != 0] for own in (x, value, inward))
-            edges, is_stuck = self._edges_of(feature), np.ones(len(x), bool)
-            span = np.ptp(np.append(edges[np.isfinite(edges)], value)) if len(x) else 0.0
-            margin = np.minimum(2 * KEPT_OFF * span, np.abs(inward) / 4)
-            for column, part in moving.items():
-                moved = x.copy()
-                moved[:, column] += self._inward(part, x[:, column]) / 2
-                is_stuck &= ~((computed(formula, moved, kinds) - value) * np.sign(inward) > margin)
-        return Values.joined([self._ends(part, x[is_stuck, at]) for at, part in moving.items()])
+            values = computed(_on_columns(formula, parts), x, kinds)
+        return np.where(np.isfinite(values), values, np.nan)
 
-    def _ends(self, part: int, values: np.ndarray) -> Values:
-        """One of the values for each end of a cell. The others differ from it only by rounding."""
-        ends = 2 * self._edges_of(part).searchsorted(values) + (self._inward(part, values) > 0)
-        first = np.unique(ends, return_index=True)[1]
-        return Values(np.full(len(first), part), values[first])
+    def _values(self, parts: list[int], x: np.ndarray) -> Values:
+        """One value from the rows for each end of a cell. The others differ only by rounding."""
+        found = []
+        for column, part in self._moving(parts):
+            own = x[:, column]
+            ends = 2 * self._edges_of(part).searchsorted(own) + (self._inward(part, own) > 0)
+            first = np.unique(ends, return_index=True)[1]
+            found.append(Values(np.full(len(first), part), own[first]))
+        return Values.joined(found)
 
-    def _is_at_end(self, part: int) -> np.ndarray:
-        """Which rows have a part at an end of its cell."""
-        if part not in self._at_end:
-            values, places = self._column(part)
-            self._at_end[part] = (self._inward(part, values) != 0)[places]
-        return self._at_end[part]
-
-    def _column(self, part: int) -> tuple[np.ndarray, np.ndarray]:
-        """A feature's distinct values, and each row's place among them."""
-        space, index = self._space, self._originals[part]
-        values, places = space.once(
-            ("distinct", index),
-            lambda: np.unique(space.observed(np.array([index]))[:, 0], return_inverse=True),
-        )
-        low, high = self._low[part], self._high[part]
-        return self._kinds.stored(part, np.where(low == high, low, values.clip(low, high))), places
+    def _rows_at_ends(self, parts: list[int]) -> np.ndarray:
+        """Some columns of the rows that have each smooth one at an end of its cell."""
+        space, columns = self._space, self._originals[parts]
+        if not (moving := self._moving(parts)):
+            return np.empty((0, len(parts)))
+        # One sorted column picks the rows to look at, so that the others cost no time.
+        column, part = moving[0]
+        values, order = space.in_order(columns[column])
+        edges = self._edges_of(part)
+        rounding = np.nan_to_num(_rounding(edges))
+        first = values.searchsorted(np.append(-np.inf, (edges - rounding)[1:]))
+        end = values.searchsorted(np.append((edges + rounding)[:-1], np.inf), "right")
+        x = space.observed(columns, order[expand(np.maximum(first, np.r_[0, end[:-1]]), end)[1]])
+        low, high = (own[parts] for own in self._extent)
+        x = np.where(low == high, low, x.clip(low, high))
+        x = self._domain.kinds.stored(np.array(parts), x)
+        for column, part in moving:
+            x = x[self._inward(part, x[:, column]) != 0]
+        return x
 
     def _inward(self, feature: int, x: np.ndarray) -> np.ndarray:
         """For a value within rounding of an end of its cell, the way to the other end; else 0."""
@@ -92,16 +132,34 @@ class Corners:
         place = edges.searchsorted(x).clip(1, len(edges) - 1)
         with np.errstate(invalid="ignore"):
             down, up = edges[place - 1] - x, edges[place] - x
-        is_at_end = np.minimum(-down, up) <= FLOAT32_ROUNDING * np.abs(x) + NEAR_ZERO
+        is_at_end = (np.minimum(-down, up) <= _rounding(x)) & (down < 0) & (up >= 0)
         way = np.nan_to_num(np.where(-down <= up, up, down), posinf=1.0, neginf=-1.0)
-        return np.where(is_at_end & (down < 0) & (up >= 0), way, 0.0)
+        return np.where(is_at_end, way, 0.0)
 
     def _edges_of(self, feature: int) -> np.ndarray:
         """The rising numbers that end a feature's cells, after one just below its least value."""
         if feature not in self._edges:
-            ends = np.array([self._low[feature], self._high[feature]])
-            low, high = self._kinds.stored(feature, ends)
+            low, high = self._domain.kinds.stored(feature, np.array(self._extent)[:, feature])
             own = np.concatenate([[], *(source.thresholds(feature) for source in self._sources)])
             inner = np.unique(own[(low <= own) & (own < high)])
-            self._edges[feature] = np.r_[np.nextafter(low, -np.inf), inner, high]
+            self._edges[feature] = np.r_[np.nextafter(low, -np.inf), inner, max(low, high)]
         return self._edges[feature]
+
+    @cached_property
+    def _extent(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = self._domain.extent
+        for bound in self._bounds:
+            for part, coefficient in bound.parts.items():
+                if isinstance(part, int) and coefficient > 0:
+                    low[part] = max(low[part], bound.root)
+                elif isinstance(part, int):
+                    high[part] = min(high[part], bound.root)
+        return low, high
+
+
+def _on_columns(formula: Formula, parts: list[int]) -> Formula:
+    return formula.renamed({part: column for column, part in enumerate(parts)})
+
+
+def _rounding(x: np.ndarray) -> np.ndarray:
+    return FLOAT32_ROUNDING * np.abs(x) + NEAR_ZERO

@@ -217,7 +217,7 @@ class _Found:
         hashes = self._hashes[count] + values @ _WEIGHTS[: len(columns)]
         return values[np.unique(hashes, return_index=True)[1]]
 
-    def _values(self, columns: list[int], rows: slice | None = None) -> np.ndarray:
+    def _values(self, columns: list[int], rows: slice = slice(None)) -> np.ndarray:
         return self._space.observed(np.array(columns), rows)
 
     def _feature(self, index: int) -> Expression:

@@ -10,7 +10,7 @@ import numpy as np
 from treeopt.compiler.corners import Corners
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Domain, Limits, build_domain
-from treeopt.compiler.formulas import Compound, Formula, Membership, ModelOutput
+from treeopt.compiler.formulas import Compound, Formula, Membership, ModelOutput, Part
 from treeopt.compiler.partition import around, partition
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.resolver import Resolver
@@ -51,8 +51,8 @@ class Layout:
         self.resolver, self.space, self.limits = resolver, resolver.space, limits
         self.tolerances = resolver.tolerances
         self.derived, self.relations = dict(resolver.derived), resolver.relations
-        formulas = [*formulas, *self.derived.values(), *dummy_counts(self.relations)]
-        in_rows = dict.fromkeys(part for formula in formulas for part in formula.flat_parts())
+        every = [*formulas, *self.derived.values(), *dummy_counts(self.relations)]
+        in_rows = dict.fromkeys(part for formula in every for part in formula.flat_parts())
         parts = list(in_rows | dict.fromkeys(part for bound in bounds for part in bound.parts))
         self.outputs = [part for part in parts if isinstance(part, ModelOutput)]
         self.distances = [part for part in parts if isinstance(part, DistanceTerm)]
@@ -72,62 +72,66 @@ class Layout:
         self.sources = list(self._bases)
         _check_size(self._bases)
         thresholds, writable = [], None
-        self.pinnable: list[int] = []
+        self.pinnable: list[int] = []  # derived features whose smooth parts all have named values
+        self.corner_misses: dict[Hashable, float] = {}  # see `Corners.misses`
         if len(parts) > len(self.outputs) or len(self.tolerances.feature):
-            named, numbers = _named_values(parts), [p for p in in_rows if isinstance(p, int)]
-            ends = [(p, bound.root) for bound in bounds for p in bound.parts if isinstance(p, int)]
-            bounded = Values(
-                np.array([p for p, _ in ends], np.intp), np.array([e for _, e in ends])
-            )
-            compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
-            entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
-            determined = self._determined()
-            smooth = self._smooth_parts(domain)
-            named = Values.joined([named, *self._corners(domain, bounds, smooth)])
-            # A derived feature whose parts move in steps or stay pinned has no round values, and
-            # round ends would lose those that lie on a threshold.
-            stepwise, pins = [i for i in smooth if not smooth[i]], {*named.feature.tolist()}
-            self.pinnable = [i for i in self._chosen() if smooth[i] and smooth[i] <= pins]
-            unrounded = [*self.tolerances.copies, *stepwise, *self.pinnable, *determined]
-            entering = np.setdiff1d(entering, unrounded)
-            deviating = self.tolerances.feature[~self.tolerances.is_derived]
-            movable = deviating[~np.isin(deviating, determined)]
-            writable = Writable(self.space, domain, entering, bounded, named, movable)
+            numbers = [part for part in in_rows if isinstance(part, int)]
+            named, writable = self._writable(domain, parts, numbers, formulas, bounds)
             thresholds = [around(*named, named.value), _zeros(domain, numbers), writable.thresholds]
-            # A share of a number deviates linearly only to one side of 0.
-            signed = np.intersect1d(
-                deviating[self.tolerances.share[~self.tolerances.is_derived] > 0],
-                self.derived_parts,
-            )
-            # So does the rounding that a given float32 feature allows its terms.
-            for index in self.given.intersection(self.derived):
-                if self.kinds.float32[own := [index, *self.derived[index].features]].any():
-                    signed = np.union1d(signed, own)
-            thresholds.append(Values(signed, 0.0 * signed))
-        every = [*thresholds, *more_thresholds]
-        self._plan = domain, self.sources, every, writable, self.tolerances
+            thresholds.append(self._signs())
+        thresholds += more_thresholds
+        self._plan = domain, self.sources, thresholds, writable, self.tolerances
         self.lay_out()
 
-    def _smooth_parts(self, domain: Domain) -> dict[int, set[int]]:
-        """For each derived feature, the parts that are chosen from an interval."""
+    def _writable(
+        self,
+        domain: Domain,
+        parts: list[Part],
+        numbers: list[int],
+        formulas: Sequence[Formula],
+        bounds: Sequence[Formula],
+    ) -> tuple[Values, Writable]:
+        """The values that get cells of their own, and the rule for the ends of the other cells."""
         is_smooth = (domain.low < domain.high) & ~self.kinds.has_step[domain.feature]
-        smooth = set(domain.feature[is_smooth].tolist())
-        return {index: own.features & smooth for index, own in self.derived.items()}
+        smooth, copies = set(domain.feature[is_smooth].tolist()), self.tolerances.copies.tolist()
+        free = smooth - self.given
+        corners = Corners(self.space, domain, self.sources, bounds, free, self.originals)
+        chosen = {
+            index: formula
+            for index, formula in self.derived.items()
+            if not (index in self.given or index in copies or self.has_own_step[index])
+        }
+        named = Values.joined(
+            [_named_values(parts), *map(corners.of_derived, chosen, chosen.values())]
+        )
+        ends = [(p, bound.root) for bound in bounds for p in bound.parts if isinstance(p, int)]
+        bounded = Values(np.array([p for p, _ in ends], np.intp), np.array([e for _, e in ends]))
+        kept = Values.joined([named, *map(corners.of_limit, formulas)])
+        self.corner_misses = corners.misses
 
-    def _chosen(self) -> list[int]:
-        """The derived features that neither are given, nor have a step, nor are deviations."""
-        others = {*self.given, *self.tolerances.copies.tolist()}
-        return [i for i in self.derived if i not in others and not self.has_own_step[i]]
+        # A derived feature whose parts move in steps or stay pinned has no round values, and round
+        # ends would lose those that lie on a threshold.
+        stepwise = [index for index, own in self.derived.items() if smooth.isdisjoint(own.features)]
+        unnamed = free.difference(named.feature.tolist())
+        self.pinnable = [i for i, own in chosen.items() if unnamed.isdisjoint(own.features)]
+        determined = self._determined()
+        compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
+        entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
+        entering = np.setdiff1d(entering, [*copies, *stepwise, *self.pinnable, *determined])
+        deviating = self.tolerances.feature[~self.tolerances.is_derived]
+        movable = deviating[~np.isin(deviating, determined)]
+        return named, Writable(self.space, domain, entering, bounded, kept, movable)
 
-    def _corners(
-        self, domain: Domain, bounds: Sequence[Formula], smooth: dict[int, set[int]]
-    ) -> list[Values]:
-        """The values of `data` that a margin around thresholds would put out of reach."""
-        if self.space.table is None or not any(smooth.values()):
-            return []
-        corners = Corners(self.space, domain, self.sources, bounds, self.originals)
-        free = {i: smooth[i] - self.given for i in self._chosen()}
-        return [corners.values(i, self.derived[i], own) for i, own in free.items() if own]
+    def _signs(self) -> Values:
+        """Thresholds at 0 for the numbers whose size matters, which is linear only to one side."""
+        tolerances = self.tolerances
+        has_share = ~tolerances.is_derived & (tolerances.share > 0)
+        signed = np.intersect1d(tolerances.feature[has_share], self.derived_parts)
+        # A given float32 feature allows its terms a rounding that goes with their size.
+        for index in self.given.intersection(self.derived):
+            if self.kinds.float32[own := [index, *self.derived[index].features]].any():
+                signed = np.union1d(signed, own)
+        return Values(signed, 0.0 * signed)
 
     def _determined(self) -> list[int]:
         """Each part that is the only free one of a given feature, and so cannot be made round."""

@@ -257,12 +257,12 @@ def lattice(layout: Layout, formula: Formula) -> tuple[float, float]:
 def _float32_rounding(layout: Layout, formula: Formula) -> float:
     """How far float32 moves a sum of discrete inputs from the sum of the decimals they stand for.
 
-    This lets 0.1 + 0.2 be 0.3. It is 0 if there is a continuous input, which makes up for it.
+    This lets 0.1 + 0.2 be 0.3. A continuous input makes up for it, unless it lies in a corner.
     """
     cells, kinds = layout.cells, layout.kinds
     numbers = {part: c for part, c in formula.parts.items() if isinstance(part, int)}
     if not kinds.float32.any() or not layout.is_discrete[list(numbers)].all():
-        return 0.0
+        return layout.corner_misses.get(formula.key, 0.0) if layout.corner_misses else 0.0
     size = 0.0
     for part, coefficient in numbers.items():
         own = slice(*cells.start[part : part + 2])

@@ -136,8 +136,11 @@ class _SpaceWithCopies(Space):
     def has_dtype(self, kind: str) -> np.ndarray:
         return self._own.has_dtype(kind)[self._origin]
 
-    def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
+    def observed(self, features: np.ndarray, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
         return self._own.observed(self._columns(features), rows)
+
+    def in_order(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._own.in_order(self._columns(np.array(feature)).item())
 
     def summary(self, compute: Any, features: np.ndarray) -> np.ndarray:
         return self._own.summary(compute, self._columns(features))

@@ -260,14 +260,25 @@ class Space:
             return None
         return dtype.categories.get_indexer(self.features[index].categories)
 
-    def observed(self, features: np.ndarray, rows: slice | None = None) -> np.ndarray:
+    def observed(self, features: np.ndarray, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
         """Some encoded columns of `data`, shape (rows, features); NaN where it has no value."""
         if self.table is None:
             return np.empty((0, len(features)))
-        table = self.table if rows is None else self.table._replace(values=self.table.values[rows])
-        values = table.dense(np.minimum(features, self.width - 1))
+        index = rows if isinstance(rows, slice) else rows[:, None]
+        picked = self.table.values[index, np.minimum(features, self.width - 1)]
+        values = self.table._replace(values=picked).dense()
         values[:, features >= self.width] = np.nan
         return values
+
+    def in_order(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        """An encoded column of `data` in rising order, and the row of each value."""
+
+        def compute() -> tuple[np.ndarray, np.ndarray]:
+            values = self.observed(np.array([feature]))[:, 0]
+            order = values.argsort()
+            return values[order], order
+
+        return self.once(("in order", min(feature, self.width)), compute)
 
     @cached_property
     def extent(self) -> np.ndarray:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from treeopt.core.tolerances import FLOAT32_ROUNDING, WRITTEN_DIGITS
+
 
 def median(block: np.ndarray) -> list[float]:
     """Each column's median among its finite values, or 0."""
@@ -30,6 +32,14 @@ def least_amount(block: np.ndarray) -> np.ndarray:
     sizes = np.abs(block)
     nearest = sizes.min(axis=0, where=sizes > 0, initial=np.inf)
     return np.where((sizes == 0).any(axis=0) & (nearest < np.inf), nearest, 0.0)
+
+
+def has_long_numbers(block: np.ndarray) -> np.ndarray:
+    """Which columns have a value with more digits than an answer is written with."""
+    with np.errstate(all="ignore"):
+        ranges = np.fmax.reduce(block) - np.fmin.reduce(block)
+        counts = block / 10.0 ** (np.floor(np.log10(ranges)) - WRITTEN_DIGITS)
+        return (np.abs(counts - np.rint(counts)) > FLOAT32_ROUNDING / 4 * np.abs(counts)).any(0)
 
 
 def is_mostly_zero(values: Any) -> np.ndarray:

@@ -84,6 +84,9 @@ class Writable:
         is_round = (amount > 0) & (steps.times(steps.nearest(amount)) == amount)
         first = np.where(is_round & (low == amount), low, first)
         last = np.where(is_round & (high == -amount), high, last)
+        # A threshold may follow right after the least amount, which `data` has, round or not.
+        is_alone = (first > last) & (amount > 0) & ((low == amount) | (high == -amount))
+        first[is_alone] = last[is_alone] = np.copysign(amount, low)[is_alone]
         is_lost = (first > last) | (np.maximum(-low, high) < amount)
         first[is_lost], last[is_lost] = np.inf, -np.inf
 

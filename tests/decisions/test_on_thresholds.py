@@ -1,6 +1,6 @@
-"""A derived feature lands on a threshold while its smooth part stays put and a whole one moves.
+"""Real inputs that lie right on thresholds, and must not be lost by keeping off those.
 
-xgboost splits at values of the data, so a price list times a quantity does that all the time.
+xgboost splits at values of the data, so on gridded data there are many.
 """
 
 import functools
@@ -101,3 +101,25 @@ def test_every_row_of_the_data_can_be_reached(name, dtype, limit):
         assert treeopt.optimize(model, **options).value == 3
         cheapest = treeopt.optimize(treeopt.prediction(model) - feature("d") / 100, **options)
         assert cheapest.value >= 3 - row.d / 100 - 1e-6
+
+
+@pytest.mark.parametrize("relation", [operator.le, operator.eq])
+@pytest.mark.parametrize(("parts", "dtype"), [(3, float), (7, float), (7, "f4"), (10, "f4")])
+def test_every_mixture_of_the_data_can_be_reached_under_its_total(parts, dtype, relation):
+    table = every_row(dict.fromkeys("abc", range(parts + 1))).query("a + b + c == @parts")
+    table = (table / parts).astype(dtype)
+    rules = [relation(feature("a") + feature("b") + feature("c"), 1)]
+    for _, row in table.sample(6, random_state=0).iterrows():
+        result = treeopt.optimize(only_at(table, row), data=table, derived={}, constraints=rules)
+        assert result.value == 3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_least_amount_stays_when_a_threshold_follows_it(sign):
+    table = pd.DataFrame({"a": [0, sign / 3, sign * 2 / 3]})
+    tree = {"left": [1, -1, 3, -1, -1], "right": [2, -1, 4, -1, -1], "feature": [0] * 5}
+    low, high = sorted([sign / 6, sign * 0.3333334])
+    tree |= {"threshold": [low, 0, high, 0, 0], "value": [0, 0, 0, 1, 0]}
+    model = treeopt.Ensemble.from_arrays([tree], features=["a"], split="<=")
+    result = treeopt.optimize(treeopt.prediction(model) - feature("a"), data=table)
+    assert result.value == pytest.approx(1 - sign / 3)
