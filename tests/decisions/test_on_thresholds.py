@@ -103,15 +103,28 @@ def test_every_row_of_the_data_can_be_reached(name, dtype, limit):
         assert cheapest.value >= 3 - row.d / 100 - 1e-6
 
 
+def mixtures(parts, dtype):
+    table = every_row(dict.fromkeys("abc", range(parts + 1))).query("a + b + c == @parts")
+    return (table / parts).astype(dtype)
+
+
 @pytest.mark.parametrize("relation", [operator.le, operator.eq])
 @pytest.mark.parametrize(("parts", "dtype"), [(3, float), (7, float), (7, "f4"), (10, "f4")])
 def test_every_mixture_of_the_data_can_be_reached_under_its_total(parts, dtype, relation):
-    table = every_row(dict.fromkeys("abc", range(parts + 1))).query("a + b + c == @parts")
-    table = (table / parts).astype(dtype)
+    table = mixtures(parts, dtype)
     rules = [relation(feature("a") + feature("b") + feature("c"), 1)]
     for _, row in table.sample(6, random_state=0).iterrows():
         result = treeopt.optimize(only_at(table, row), data=table, derived={}, constraints=rules)
         assert result.value == 3
+
+
+@pytest.mark.parametrize("parts", [7, 10])
+def test_a_float32_mixture_keeps_its_own_last_share(parts):
+    table, rest = mixtures(parts, "f4"), {"c": 1 - feature("a") - feature("b")}
+    for _, row in table.sample(20, random_state=0).iterrows():
+        result = treeopt.optimize(only_at(table, row), data=table, derived=rest)
+        assert result.value == 3
+        assert sum(result.x.values()) == pytest.approx(1, abs=3e-7)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

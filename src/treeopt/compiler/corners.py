@@ -36,20 +36,29 @@ class Corners:
         self._space, self._domain, self._sources, self._bounds = space, domain, sources, bounds
         self._smooth, self._originals = smooth if space.table else (), np.array(originals)
         self._edges: dict[int, np.ndarray] = {}
+        # Those that keep their own value of a derived feature, with a line of values for each.
+        self.rows: list[Values] = []
         # By the key of a limit, how far float32 makes such a row miss it, as 0.4 + 0.6 misses 1.
         self.misses: dict[Hashable, float] = {}
 
     def of_derived(self, feature: int, formula: Formula) -> Values:
         """Those of rows in which no part can take a derived feature off a threshold."""
-        parts = sorted(formula.features)
-        if not len(x := self._rows_at_ends(parts)):
+        parts, kinds = sorted(formula.features), self._domain.kinds
+        if not len(x := self._rows_at_ends(parts, feature)):
             return Values.joined([])
-        value, edges = self._computed(formula, parts, x), self._edges_of(feature)
-        inward = self._inward(feature, self._domain.kinds.stored(feature, value))
-        reached = np.append(edges, value)
+        edges, (exact, size) = self._edges_of(feature), _measured(formula, parts, x)
+        value = kinds.stored(feature, self._computed(formula, parts, x))
+        # Float32 may have put the row's own value across a threshold from that of its formula.
+        is_own = kinds.float32[feature] & (np.abs(x[:, -1] - value) <= FLOAT32_ROUNDING * size)
+        x[:, -1] = own = np.where(is_own, x[:, -1], value)
+        is_parted = (edges.searchsorted([exact, value]) != edges.searchsorted(own)).any(axis=0)
+        inward, reached = self._inward(feature, own), np.append(edges, own)
         span = np.ptp(reached[np.isfinite(reached)]) if inward.any() else 0.0
         margin = np.minimum(2 * KEPT_OFF * span, np.abs(inward) / 4)
-        return self._values(parts, x[self._stuck(formula, parts, x, np.sign(inward), margin)])
+        stuck = self._stuck(formula, parts, x, np.sign(inward), margin)
+        if len(rows := x[stuck[is_parted[stuck]]]):
+            self.rows.append(Values(np.array([*parts, feature]), np.unique(rows, axis=0)))
+        return self._values(parts, x[stuck])
 
     def of_limit(self, formula: Formula) -> Values:
         """Those of rows that only just meet `formula >= 0`, and would not once they are round."""
@@ -63,8 +72,7 @@ class Corners:
             or not len(x := self._rows_at_ends(parts))
         ):
             return Values.joined([])
-        with np.errstate(all="ignore"):
-            value, size = Evaluator(x).measure(_on_columns(formula, parts))
+        value, size = _measured(formula, parts, x)
         margin = 2 * KEPT_OFF * len(parts) * size
         is_tight = (-FLOAT32_ROUNDING / 2 * size <= value) & (value <= margin)
         stuck = self._stuck(formula, parts, x, 1.0 * is_tight, margin)
@@ -106,11 +114,12 @@ class Corners:
             found.append(Values(np.full(len(first), part), own[first]))
         return Values.joined(found)
 
-    def _rows_at_ends(self, parts: list[int]) -> np.ndarray:
-        """Some columns of the rows that have each smooth one at an end of its cell."""
-        space, columns = self._space, self._originals[parts]
+    def _rows_at_ends(self, parts: list[int], *more: int) -> np.ndarray:
+        """Some columns of the rows that have each smooth part at an end of its cell."""
         if not (moving := self._moving(parts)):
-            return np.empty((0, len(parts)))
+            return np.empty((0, 0))
+        features = np.array([*parts, *more])
+        space, columns = self._space, self._originals[features]
         # One sorted column picks the rows to look at, so that the others cost no time.
         column, part = moving[0]
         values, order = space.in_order(columns[column])
@@ -119,9 +128,9 @@ class Corners:
         first = values.searchsorted(np.append(-np.inf, (edges - rounding)[1:]))
         end = values.searchsorted(np.append((edges + rounding)[:-1], np.inf), "right")
         x = space.observed(columns, order[expand(np.maximum(first, np.r_[0, end[:-1]]), end)[1]])
-        low, high = (own[parts] for own in self._extent)
+        low, high = (own[features] for own in self._extent)
         x = np.where(low == high, low, x.clip(low, high))
-        x = self._domain.kinds.stored(np.array(parts), x)
+        x = self._domain.kinds.stored(features, x)
         for column, part in moving:
             x = x[self._inward(part, x[:, column]) != 0]
         return x
@@ -155,6 +164,11 @@ class Corners:
                 elif isinstance(part, int):
                     high[part] = min(high[part], bound.root)
         return low, high
+
+
+def _measured(formula: Formula, parts: list[int], x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    with np.errstate(all="ignore"):
+        return Evaluator(x).measure(_on_columns(formula, parts))
 
 
 def _on_columns(formula: Formula, parts: list[int]) -> Formula:

@@ -73,6 +73,8 @@ class Layout:
         _check_size(self._bases)
         thresholds, writable = [], None
         self.pinnable: list[int] = []  # derived features whose smooth parts all have named values
+        # The inputs that are known to be real: some features, and a line of their values for each.
+        self.known_rows = [Values(own.features, own.origin[None]) for own in self.distances]
         self.corner_misses: dict[Hashable, float] = {}  # see `Corners.misses`
         if len(parts) > len(self.outputs) or len(self.tolerances.feature):
             numbers = [part for part in in_rows if isinstance(part, int)]
@@ -108,6 +110,7 @@ class Layout:
         bounded = Values(np.array([p for p, _ in ends], np.intp), np.array([e for _, e in ends]))
         kept = Values.joined([named, *map(corners.of_limit, formulas)])
         self.corner_misses = corners.misses
+        self.known_rows += corners.rows
 
         # A derived feature whose parts move in steps or stay pinned has no round values, and round
         # ends would lose those that lie on a threshold.

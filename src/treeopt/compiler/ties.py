@@ -193,16 +193,16 @@ def _needs_own_value(layout: Layout, problem: Problem, feature: int, formula: Fo
 def _room_at_rows(
     layout: Layout, problem: Problem, feature: int, formula: Formula, at_rows: np.ndarray
 ) -> np.ndarray:
-    """By cell, how far the formula may miss it if it is just the value of a distance's row.
+    """By cell, how far the formula may miss it if it holds the value of a known row.
 
     In float32, a row's own value is its parts' formula only to within rounding.
     """
     low, high = _allowed_ends(problem, feature)
     if not is_single(layout, feature, formula):
         return np.zeros(len(low))
-    is_origin = (low == high) & (low == at_rows[:, [feature]])
+    holds_it = (low <= at_rows[:, [feature]]) & (at_rows[:, [feature]] <= high)
     by_row = rounding_at(feature, formula, at_rows)[:, None]
-    return np.where(is_origin, by_row, 0.0).max(axis=0, initial=0.0)
+    return np.where(holds_it, by_row, 0.0).max(axis=0, initial=0.0)
 
 
 def recomputed(
@@ -224,6 +224,8 @@ def recomputed(
             value = np.where(np.abs(value - given) <= room, given, value)
             if not formula.features.issubset(layout.held):  # The other parts must make it up.
                 is_missed = np.abs(value - given) > rounding
+        if is_single(layout, feature, formula) and layout.known_rows:
+            value = _as_known(layout, problem, feature, points.x, value)
         cell = locate(cells, np.array(feature), value)
         # A value that misses a bound, or a cell of one value, only by rounding is moved onto it.
         nearest = np.clip(
@@ -247,6 +249,24 @@ def recomputed(
     return is_met
 
 
+def _as_known(
+    layout: Layout, problem: Problem, feature: int, x: np.ndarray, value: np.ndarray
+) -> np.ndarray:
+    """Computed values; but a known row's own for its parts, if only float32 sets the two apart."""
+    formula, known = layout.derived[feature], _at_rows(layout, problem)
+    parts = [*formula.features]
+    with np.errstate(all="ignore"):
+        gaps = np.abs(computed(formula, known, layout.kinds) - known[:, feature])
+    known = known[(gaps > 0) & (gaps <= 2 * rounding_at(feature, formula, known))]
+    if not len(known):
+        return value
+    group = np.unique(np.vstack((known[:, parts], x[:, parts])), axis=0, return_inverse=True)[1]
+    group, own = group.ravel(), np.full(len(group), np.nan)
+    own[group[: len(known)]] = known[:, feature]
+    own = own[group[len(known) :]]
+    return np.where(np.isnan(own), value, own)
+
+
 def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For pairs of a feature's values, whether some tree tells the two apart."""
     thresholds = np.sort(np.concatenate([[], *(own.thresholds(feature) for own in layout.sources)]))
@@ -254,12 +274,13 @@ def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarr
 
 
 def _at_rows(layout: Layout, problem: Problem) -> np.ndarray:
-    """The input at the row of each distance, with NaN for the features that it leaves open."""
+    """The input at each known row, with NaN for the features that it leaves open."""
     low, high = allowed_extent(problem)
-    x = np.tile(np.where(low == high, low, np.nan), (len(layout.distances), 1))
-    for row, term in zip(x, layout.distances, strict=True):
-        row[term.features] = term.origin
-    return x
+    blocks = [np.empty((0, len(low)))]
+    for features, values in layout.known_rows:
+        blocks.append(np.tile(np.where(low == high, low, np.nan), (len(values), 1)))
+        blocks[-1][:, features] = values
+    return np.vstack(blocks)
 
 
 def _beyond(
