@@ -120,7 +120,7 @@ class Brancher:
     def _split(self, index: int) -> list[Part]:
         operation, ranges = self._graph.operations[index], self._ranges
         operands = operation.operands[operation.kind == QUOTIENT :]
-        if operation.kind == QUOTIENT and self._is_tie(*operands) and (own := self._split_leaves()):
+        if operation.curve is None and self._is_tie(operands[0]) and (own := self._split_leaves()):
             return own
         for row in sorted(operands, key=self._merit, reverse=True):
             if ranges.high[row] - ranges.low[row] <= _NARROWEST * self._size(row):
@@ -142,14 +142,14 @@ class Brancher:
                 return parts
         return []
 
-    def _is_tie(self, divisor: int) -> bool:
-        """Whether the input is as good as the one before, though its divisor is another.
+    def _is_tie(self, operand: int) -> bool:
+        """Whether the input is as good as the one before, though an operand is another.
 
-        A quotient is the same all along a ray, which no splitting of its divisor gets through. Once
-        the trees are constant, the value to beat limits the quotient, and that makes a facet exact.
+        A quotient or product is the same all along a curve, which no splitting of its operands gets
+        through. Once the trees are constant, the value to beat limits it, which closes the gap.
         """
         before, now = self._before, self._values
-        if before is None or before[divisor] == now[divisor]:
+        if before is None or before[operand] == now[operand]:
             return False
         return self._ranges.has_trees[0] and math.isclose(before[0], now[0])
 
