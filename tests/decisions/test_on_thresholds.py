@@ -82,7 +82,7 @@ def only_at(table, row):
     return treeopt.Ensemble.from_arrays(trees, features=[*table], split="<")
 
 
-@pytest.mark.parametrize("limit", ["none", "bounds", "constraint"])
+@pytest.mark.parametrize("limit", ["none", "bounds", "constraint", "no step"])
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_every_row_of_the_data_can_be_reached(name, dtype, limit):
     _, table, options = fitted(name, dtype)
@@ -91,6 +91,7 @@ def test_every_row_of_the_data_can_be_reached(name, dtype, limit):
         options
         | {
             "none": {},
+            "no step": {"step": {"d": 0}, "bounds": {"b": (None, top)}},
             "bounds": {"bounds": {"b": (None, top)}},
             "constraint": {"constraints": [feature("b") <= top]},
         }[limit]
@@ -136,3 +137,44 @@ def test_the_least_amount_stays_when_a_threshold_follows_it(sign):
     model = treeopt.Ensemble.from_arrays([tree], features=["a"], split="<=")
     result = treeopt.optimize(treeopt.prediction(model) - feature("a"), data=table)
     assert result.value == pytest.approx(1 - sign / 3)
+
+
+@pytest.mark.parametrize("function", [np.log, np.sqrt, operator.pos])
+def test_the_margin_holds_while_one_of_two_smooth_parts_moves(function):
+    a, b, low = feature("a"), feature("b"), function(10 / 3)
+    tree = {"left": [1, -1, 3, -1, 5, -1, -1], "right": [2, -1, 4, -1, 6, -1, -1]}
+    tree |= {"threshold": [low, 0, low + 1e-3, 0, function(900), 0, 0], "feature": [3] * 7}
+    tree |= {"value": [0, 0, 0, 1, 0, 0, 0]}
+    model = treeopt.Ensemble.from_arrays([tree], features=[*"abcd"], split="<=")
+    result = treeopt.optimize(
+        treeopt.distance({"a": 1, "b": 1, "c": 0}, weights={"b": 5, "c": 5000}),
+        "min",
+        bounds={"a": (0.5, 500), "b": (0.5, 500), "c": (0, 3)},
+        integer=["c"],
+        derived={"d": function(a + b + feature("c"))},
+        constraints=[treeopt.prediction(model) >= 1],
+    )
+    assert (result.x["b"], result.x["c"]) == (1, 0)
+    assert function(round(result.x["a"], 5) + 1) > low
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_a_derived_share_takes_no_trace_amount_near_a_row(dtype):
+    table = every_row({"a": range(10, 50, 3), "c": [0, 11.2, 20.5, 30.1]}).astype({"a": dtype})
+    table = table.assign(b=100 - table.a - table.c)[[*"abc"]]
+    tree = {"left": [1, -1, -1], "right": [2, -1, -1], "feature": [2] * 3}
+    tree |= {"threshold": [5.5, 0, 0], "value": [0, 0, 1]}
+    model = treeopt.Ensemble.from_arrays([tree], features=[*"abc"], split="<=")
+    options = {"data": table, "derived": {"c": 100 - feature("a") - feature("b")}}
+    rules = [treeopt.prediction(model) >= 1]
+    result = treeopt.optimize(treeopt.distance(table[4:5]), "min", constraints=rules, **options)
+    assert result.x["c"] == pytest.approx(11.2, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_distance_may_be_to_a_float32_row_whose_divisor_is_0():
+    model, table, options = fitted("ratio", "float32")
+    table = table.astype("float32")
+    row, rules = {"a": 1, "b": 0, "d": 3}, [treeopt.predicts(model, 1)]
+    options = options | {"data": table, "constraints": rules}
+    assert model.predict(treeopt.optimize(treeopt.distance(row), "min", **options).to_input()) == 1

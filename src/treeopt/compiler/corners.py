@@ -5,8 +5,9 @@ leave the row a=7, b=1.75 alone in its leaves. So do `a >= 1/3` and `b >= 2/3` u
 `a + b <= 1`. No margin fits around such a row, but it is a real input.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +20,18 @@ from treeopt.compiler.values import Values
 from treeopt.core.arrays import expand
 from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NEAR_ZERO
 
+_FEW_ROWS = 4096
+
+
+class KnownRows(NamedTuple):
+    """Inputs that are known to be real, in some of their features."""
+
+    features: np.ndarray
+    values: np.ndarray  # (rows, features)
+
 
 class Corners:
-    """Finds the values of the `smooth` features in such rows, once those are within the bounds."""
+    """Finds the values of `smooth` features in such rows, once the rows are within the bounds."""
 
     def __init__(
         self,
@@ -36,16 +46,15 @@ class Corners:
         self._space, self._domain, self._sources, self._bounds = space, domain, sources, bounds
         self._smooth, self._originals = smooth if space.table else (), np.array(originals)
         self._edges: dict[int, np.ndarray] = {}
-        # Those that keep their own value of a derived feature, with a line of values for each.
-        self.rows: list[Values] = []
-        # By the key of a limit, how far float32 makes such a row miss it, as 0.4 + 0.6 misses 1.
-        self.misses: dict[Hashable, float] = {}
 
-    def of_derived(self, feature: int, formula: Formula) -> Values:
-        """Those of rows in which no part can take a derived feature off a threshold."""
+    def of_derived(self, feature: int, formula: Formula) -> tuple[Values, list[KnownRows]]:
+        """The values in rows where no part can take a derived feature off a threshold.
+
+        Also returns those of the rows in which it must keep its own value.
+        """
         parts, kinds = sorted(formula.features), self._domain.kinds
         if not len(x := self._rows_at_ends(parts, feature)):
-            return Values.joined([])
+            return Values.joined([]), []
         edges, (exact, size) = self._edges_of(feature), _measured(formula, parts, x)
         value = kinds.stored(feature, self._computed(formula, parts, x))
         # Float32 may have put the row's own value across a threshold from that of its formula.
@@ -56,12 +65,15 @@ class Corners:
         span = np.ptp(reached[np.isfinite(reached)]) if inward.any() else 0.0
         margin = np.minimum(2 * KEPT_OFF * span, np.abs(inward) / 4)
         stuck = self._stuck(formula, parts, x, np.sign(inward), margin)
-        if len(rows := x[stuck[is_parted[stuck]]]):
-            self.rows.append(Values(np.array([*parts, feature]), np.unique(rows, axis=0)))
-        return self._values(parts, x[stuck])
+        rows = np.unique(x[stuck[is_parted[stuck]]], axis=0)
+        known = [KnownRows(np.array([*parts, feature]), rows)] if len(rows) else []
+        return self._values(parts, x[stuck]), known
 
-    def of_limit(self, formula: Formula) -> Values:
-        """Those of rows that only just meet `formula >= 0`, and would not once they are round."""
+    def of_limit(self, formula: Formula) -> tuple[Values, float]:
+        """The values in rows that only just meet `formula >= 0`, and would not if they were round.
+
+        Also returns by how much float32 makes such a row miss it, as 0.4 + 0.6 misses 1.
+        """
         parts = sorted(formula.features)
         columns = self._originals[[part for part in parts if part in self._smooth]]
         is_single = self._domain.kinds.float32[parts].any()
@@ -71,14 +83,12 @@ class Corners:
             or not (is_single or self._space.summary(summaries.has_long_numbers, columns).any())
             or not len(x := self._rows_at_ends(parts))
         ):
-            return Values.joined([])
+            return Values.joined([]), 0.0
         value, size = _measured(formula, parts, x)
         margin = 2 * KEPT_OFF * len(parts) * size
         is_tight = (-FLOAT32_ROUNDING / 2 * size <= value) & (value <= margin)
         stuck = self._stuck(formula, parts, x, 1.0 * is_tight, margin)
-        if is_single:
-            self.misses[formula.key] = -float(value[stuck].min(initial=0.0))
-        return self._values(parts, x[stuck])
+        return self._values(parts, x[stuck]), -float(is_single * value[stuck].min(initial=0.0))
 
     def _stuck(
         self, formula: Formula, parts: list[int], x: np.ndarray, way: np.ndarray, by: np.ndarray
@@ -120,14 +130,18 @@ class Corners:
             return np.empty((0, 0))
         features = np.array([*parts, *more])
         space, columns = self._space, self._originals[features]
-        # One sorted column picks the rows to look at, so that the others cost no time.
+        # One sorted column picks few rows, unless it is gridded; but then few rows are distinct.
         column, part = moving[0]
         values, order = space.in_order(columns[column])
         edges = self._edges_of(part)
         rounding = np.nan_to_num(_rounding(edges))
         first = values.searchsorted(np.append(-np.inf, (edges - rounding)[1:]))
         end = values.searchsorted(np.append((edges + rounding)[:-1], np.inf), "right")
-        x = space.observed(columns, order[expand(np.maximum(first, np.r_[0, end[:-1]]), end)[1]])
+        first = np.maximum(first, np.r_[0, end[:-1]])
+        count = (end - first).sum()
+        if count <= _FEW_ROWS or count <= len(rows := space.distinct_rows(columns)):
+            rows = order[expand(first, end)[1]]
+        x = space.observed(columns, rows)
         low, high = (own[features] for own in self._extent)
         x = np.where(low == high, low, x.clip(low, high))
         x = self._domain.kinds.stored(features, x)

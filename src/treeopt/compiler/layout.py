@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from treeopt.compiler.corners import Corners
+from treeopt.compiler.corners import Corners, KnownRows
 from treeopt.compiler.distance import DistanceTerm
 from treeopt.compiler.domain import Domain, Limits, build_domain
 from treeopt.compiler.formulas import Compound, Formula, Membership, ModelOutput, Part
@@ -72,10 +72,9 @@ class Layout:
         self.sources = list(self._bases)
         _check_size(self._bases)
         thresholds, writable = [], None
-        self.pinnable: list[int] = []  # derived features whose smooth parts all have named values
-        # The inputs that are known to be real: some features, and a line of their values for each.
-        self.known_rows = [Values(own.features, own.origin[None]) for own in self.distances]
-        self.corner_misses: dict[Hashable, float] = {}  # see `Corners.misses`
+        self.pinnable: list[int] = []  # the derived features whose margin can be waived
+        self.known_rows = [KnownRows(own.features, own.origin[None]) for own in self.distances]
+        self.corner_misses: dict[Hashable, float] = {}  # by a limit's key; see `Corners.of_limit`
         if len(parts) > len(self.outputs) or len(self.tolerances.feature):
             numbers = [part for part in in_rows if isinstance(part, int)]
             named, writable = self._writable(domain, parts, numbers, formulas, bounds)
@@ -98,32 +97,44 @@ class Layout:
         smooth, copies = set(domain.feature[is_smooth].tolist()), self.tolerances.copies.tolist()
         free = smooth - self.given
         corners = Corners(self.space, domain, self.sources, bounds, free, self.originals)
-        chosen = {
-            index: formula
-            for index, formula in self.derived.items()
-            if not (index in self.given or index in copies or self.has_own_step[index])
-        }
-        named = Values.joined(
-            [_named_values(parts), *map(corners.of_derived, chosen, chosen.values())]
-        )
+        named = self._pinned_values(corners, _named_values(parts), free)
+        kept = [named]
+        for formula in formulas:
+            values, miss = corners.of_limit(formula)
+            kept.append(values)
+            if miss:
+                self.corner_misses[formula.key] = miss
         ends = [(p, bound.root) for bound in bounds for p in bound.parts if isinstance(p, int)]
         bounded = Values(np.array([p for p, _ in ends], np.intp), np.array([e for _, e in ends]))
-        kept = Values.joined([named, *map(corners.of_limit, formulas)])
-        self.corner_misses = corners.misses
-        self.known_rows += corners.rows
 
-        # A derived feature whose parts move in steps or stay pinned has no round values, and round
-        # ends would lose those that lie on a threshold.
+        # A derived feature whose parts all move in steps need not be round.
         stepwise = [index for index, own in self.derived.items() if smooth.isdisjoint(own.features)]
-        unnamed = free.difference(named.feature.tolist())
-        self.pinnable = [i for i, own in chosen.items() if unnamed.isdisjoint(own.features)]
         determined = self._determined()
         compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
         entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
-        entering = np.setdiff1d(entering, [*copies, *stepwise, *self.pinnable, *determined])
+        entering = np.setdiff1d(entering, [*copies, *stepwise, *determined])
         deviating = self.tolerances.feature[~self.tolerances.is_derived]
         movable = deviating[~np.isin(deviating, determined)]
-        return named, Writable(self.space, domain, entering, bounded, kept, movable)
+        limits = bounded, Values.joined(kept)
+        return named, Writable(self.space, domain, entering, *limits, movable, self.pinnable)
+
+    def _pinned_values(self, corners: Corners, named: Values, free: set[int]) -> Values:
+        """The `named` values and those of derived features' corners. Notes which are `pinnable`."""
+        found, fixed = [named], self.given.difference(self.held)
+        counts = np.bincount(named.feature, minlength=len(self.originals))
+        has_step = self.has_own_step & self.kinds.has_step
+        for index, formula in self.derived.items():
+            if index in self.given or has_step[index] or index in self.tolerances.copies:
+                continue
+            values, rows = corners.of_derived(index, formula)
+            found.append(values)
+            self.known_rows += rows
+            # Where the parts can be pinned only to one row, its value is simply kept.
+            own = counts[list(formula.features & free)]
+            has_several = (own > 1).any() or formula.features - free - fixed
+            if len(values.feature) or (own.all() and has_several):
+                self.pinnable.append(index)
+        return Values.joined(found)
 
     def _signs(self) -> Values:
         """Thresholds at 0 for the numbers whose size matters, which is linear only to one side."""
@@ -156,7 +167,7 @@ class Layout:
         self._places = [places for _, places in found]
 
     def without_trees(self, space: Space) -> "Layout":
-        """A light copy that holds nothing of the user's but the models, and this `space`.
+        """A light copy that holds none of the user's objects but the models, and this `space`.
 
         `lay_out` gives it the same cells and trees again, whatever rows that space has as data.
         """

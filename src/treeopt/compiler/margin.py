@@ -1,7 +1,7 @@
 """The margin by which a derived feature keeps off its thresholds while a part moves smoothly.
 
 A solver would leave it on a threshold, and the least rounding of that part would carry it across.
-A part that is pinned to a single value, such as that of a distance's row, needs no margin.
+Parts that are all pinned to single values, such as those of a distance's row, need no margin.
 """
 
 import math
@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from treeopt.compiler.derived import is_single, span_of
-from treeopt.compiler.formulas import CellValues, Compound, Formula
+from treeopt.compiler.formulas import CellValues, Compound, Formula, computed
 from treeopt.compiler.layout import Layout
 from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NONLINEAR_TIE
 from treeopt.problem.cells import finite_extent
@@ -30,39 +30,47 @@ def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[in
     return [part for part in formula.flat_parts() if isinstance(part, int) and is_smooth[part]]
 
 
-def pinned_share(layout: Layout, problem: Problem, formula: Formula) -> Formula:
-    """The share of a formula's smooth parts that are pinned; nothing unless all of them can be."""
-    cells, parts = problem.cells, set(_smooth_parts(layout, problem, formula))
+def waivers(layout: Layout, problem: Problem, feature: int, formula: Formula) -> list[Formula]:
+    """For each smooth part, a formula that is 1 where it is pinned. None unless all can be."""
+    cells, parts = problem.cells, sorted({*_smooth_parts(layout, problem, formula)})
     is_point = problem.allowed & (cells.low == cells.high)
-    flags = {part: is_point[slice(*cells.start[part : part + 2])] for part in sorted(parts)}
-    if not all(own.any() for own in flags.values()):
-        return Formula({})
-    return Formula({CellValues(part, 1.0 * own): 1 / len(flags) for part, own in flags.items()})
+    flags = {part: is_point[slice(*cells.start[part : part + 2])] for part in parts}
+    if feature not in layout.pinnable or not all(own.any() for own in flags.values()):
+        return []
+    return [Formula({CellValues(part, 1.0 * own): 1.0}) for part, own in flags.items()]
 
 
 def moved_inwards(
-    layout: Layout, feature: int, formula: Formula, ends: np.ndarray, margin: float
+    layout: Layout, feature: int, ends: np.ndarray, margin: float, kept: np.ndarray
 ) -> np.ndarray:
-    """The cells' low and high ends, of which those that are thresholds move by up to the margin."""
+    """The cells' low and high ends, of which those that are thresholds move by up to the margin.
+
+    The `kept` values stay in their cells, with room for their rounding.
+    """
     (low, high), own = ends, slice(*layout.cells.start[feature : feature + 2])
     whole_low, whole_high = layout.cells.low[own], layout.cells.high[own]
     by = np.fmin(margin, (high - low) / 4)
     moves_low = (np.arange(len(low)) > 0) & (low == whole_low)
     moves_high = np.append(~np.isnan(whole_low[1:]), False) & (high == whole_high)
-    kept = _kept_value(layout, feature, formula)
-    at = np.where((low <= kept) & (kept <= high), kept, np.nan)
-    room = FLOAT32_ROUNDING * is_single(layout, feature, formula) * np.abs(at)
-    return np.array(
-        [np.fmin(low + by * moves_low, at - room), np.fmax(high - by * moves_high, at + room)]
-    )
+    at = np.where((low <= kept[:, None]) & (kept[:, None] <= high), kept[:, None], np.nan)
+    room = FLOAT32_ROUNDING * is_single(layout, feature, layout.derived[feature]) * np.abs(at)
+    low = np.fmin.reduce([low + by * moves_low, *(at - room)])
+    return np.array([low, np.fmax.reduce([high - by * moves_high, *(at + room)])])
 
 
-def _kept_value(layout: Layout, feature: int, formula: Formula) -> float:
-    """The 0 of a product or ratio, which one part at 0 gives whatever the other is; else NaN."""
+def kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.ndarray) -> np.ndarray:
+    """The values of a derived feature that stay reachable, however near a threshold they are.
+
+    They are the 0 of a product or ratio, which one part at 0 gives whatever the other is, and its
+    values at the known rows unless `waivers` see to those.
+    """
+    at_rows = at_rows[:0] if feature in layout.pinnable else at_rows
+    with np.errstate(all="ignore"):
+        values = computed(formula, at_rows, layout.kinds)
     kinds = [part.kind if isinstance(part, Compound) else None for part in formula.parts]
-    if kinds not in ([PRODUCT], [QUOTIENT]) or feature in layout.tolerances.copies:
-        return math.nan
-    return layout.kinds.stored(feature, np.array([formula.constant])).item()
+    if kinds in ([PRODUCT], [QUOTIENT]) and feature not in layout.tolerances.copies:
+        values = np.append(values, formula.constant)
+    return np.unique(layout.kinds.stored(feature, values))
 
 
 def margin_of(layout: Layout, problem: Problem, feature: int, formula: Formula) -> float:

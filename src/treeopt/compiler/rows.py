@@ -262,7 +262,7 @@ def _float32_rounding(layout: Layout, formula: Formula) -> float:
     cells, kinds = layout.cells, layout.kinds
     numbers = {part: c for part, c in formula.parts.items() if isinstance(part, int)}
     if not kinds.float32.any() or not layout.is_discrete[list(numbers)].all():
-        return layout.corner_misses.get(formula.key, 0.0) if layout.corner_misses else 0.0
+        return layout.corner_misses.get(formula.key, 0.0)
     size = 0.0
     for part, coefficient in numbers.items():
         own = slice(*cells.start[part : part + 2])

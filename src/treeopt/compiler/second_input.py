@@ -142,6 +142,9 @@ class _SpaceWithCopies(Space):
     def in_order(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
         return self._own.in_order(self._columns(np.array(feature)).item())
 
+    def distinct_rows(self, features: np.ndarray) -> np.ndarray:
+        return self._own.distinct_rows(self._columns(features))
+
     def summary(self, compute: Any, features: np.ndarray) -> np.ndarray:
         return self._own.summary(compute, self._columns(features))
 

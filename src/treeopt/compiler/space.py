@@ -280,6 +280,16 @@ class Space:
 
         return self.once(("in order", min(feature, self.width)), compute)
 
+    def distinct_rows(self, features: np.ndarray) -> np.ndarray:
+        """One row of `data` for each combination of values that some features have there."""
+
+        def compute() -> np.ndarray:
+            values = np.nan_to_num(self.observed(features), nan=np.inf)
+            order = np.lexsort(values.T)
+            return order[np.r_[True, (values[order[1:]] != values[order[:-1]]).any(axis=1)]]
+
+        return self.once(("distinct", *np.minimum(features, self.width).tolist()), compute)
+
     @cached_property
     def extent(self) -> np.ndarray:
         """Each feature's least and greatest finite value in `data`, or infinities."""

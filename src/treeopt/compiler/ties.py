@@ -24,7 +24,7 @@ from treeopt.compiler.formulas import (
 from treeopt.compiler.grid import on_grid
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
-from treeopt.compiler.margin import margin_of, moved_inwards, moves_smoothly, pinned_share
+from treeopt.compiler.margin import kept_values, margin_of, moved_inwards, moves_smoothly, waivers
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
@@ -122,36 +122,39 @@ def tying(
     every = np.arange(ends.shape[1])
     if (narrower := narrowed(problem, *layout.kinds.snap(every, *ends))) is None:
         return None, [], rounding
-    room = _room_at_rows(layout, narrower, feature, formula, _at_rows(layout, problem))
-    ends = _allowed_ends(narrower, feature)
+    at_rows, cell_ends = _at_rows(layout, problem), _allowed_ends(narrower, feature)
+    room = _room_at_rows(layout, narrower, feature, formula, at_rows)
 
-    def widened(ends: np.ndarray, by: np.ndarray) -> np.ndarray:
-        return np.array([np.fmax(ends[0] - by, least), np.fmin(ends[1] + by, most)])
+    def widened(own: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return np.array([np.fmax(own[0] - by, least), np.fmin(own[1] + by, most)])
 
-    sizes = np.abs(ends).max(axis=0)
-    exact = widened(ends, np.fmax(room, share * (2 * sizes + terms if missed.parts else sizes)))
-    inner, pinned = exact, Formula({})
+    sizes = np.abs(cell_ends).max(axis=0)
+    sizes = 2 * sizes + terms if missed.parts else sizes
+    exact = widened(cell_ends, np.fmax(room, share * sizes))
+    inner, pins = exact, []
     has_own_value = _needs_own_value(layout, problem, feature, formula)
-    # The cells of a feature with a value of its own have round ends instead, as a rule.
+    # The cells of a feature with a value of its own have round ends instead, unless it is pinnable.
     keeps_off &= not has_own_value or feature in layout.pinnable
     if keeps_off and (margin := margin_of(layout, narrower, feature, formula)):
-        inner = widened(moved_inwards(layout, feature, formula, ends, margin), room)
-        if feature not in layout.tolerances.copies:
-            pinned = pinned_share(layout, narrower, formula)
+        kept = kept_values(layout, feature, formula, at_rows)
+        inner = widened(moved_inwards(layout, feature, cell_ends, margin, kept), room)
+        pins = waivers(layout, narrower, feature, formula)
     # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
-    is_needed = np.count_nonzero(~np.isnan(ends[0])) > 1 or len(layout.tolerances.feature)
-    limits: list[tuple[float, Formula | _Limit]] = []
+    is_needed = np.count_nonzero(~np.isnan(cell_ends[0])) > 1 or len(layout.tolerances.feature)
+    formulas = []
     for side, (sign, end) in enumerate(((1.0, least), (-1.0, most))):
-        own = exact[side] if pinned.parts else inner[side]
+        limits: list[Formula | _Limit] = []
+        always = exact[side] if pins else inner[side]
         if has_own_value:
             spared = [_Limit(-sign * room[None]).as_formula(feature)] if room.any() else []
-            limits.append((sign, summed([Formula({feature: 1.0}), missed.times(-sign), *spared])))
-        elif is_needed or (own != end).any():
-            limits.append((sign, _Limit(own[None])))
-        # Cells differ in their margins, so giving up the largest leaves the exact limit to hold.
-        if (has_own_value or pinned.parts) and (sign * (inner[side] - exact[side]) > 0).any():
-            limits.append((sign, _Limit(np.array([inner[side], exact[side]]), pinned)))
-    formulas = [_beyond(layout, narrower, feature, formula, *limit) for limit in limits]
+            limits.append(summed([Formula({feature: 1.0}), missed.times(-sign), *spared]))
+        elif is_needed or (always != end).any():
+            limits.append(_Limit(always[None]))
+        # The margin is stated once for each smooth part, so it holds until all of them are pinned.
+        if (sign * (inner[side] - exact[side]) > 0).any():
+            both = np.array([inner[side], exact[side]])
+            limits += [_Limit(both, pin) for pin in pins] or [_Limit(both)] * has_own_value
+        formulas += [_beyond(layout, narrower, feature, formula, sign, own) for own in limits]
     return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
 
 
@@ -201,8 +204,8 @@ def _room_at_rows(
     if not is_single(layout, feature, formula):
         return np.zeros(len(low))
     holds_it = (low <= at_rows[:, [feature]]) & (at_rows[:, [feature]] <= high)
-    by_row = rounding_at(feature, formula, at_rows)[:, None]
-    return np.where(holds_it, by_row, 0.0).max(axis=0, initial=0.0)
+    by_row = rounding_at(feature, formula, at_rows)[:, None]  # infinite if a divisor there is 0
+    return np.where(holds_it & np.isfinite(by_row), by_row, 0.0).max(axis=0, initial=0.0)
 
 
 def recomputed(
@@ -257,7 +260,8 @@ def _as_known(
     parts = [*formula.features]
     with np.errstate(all="ignore"):
         gaps = np.abs(computed(formula, known, layout.kinds) - known[:, feature])
-    known = known[(gaps > 0) & (gaps <= 2 * rounding_at(feature, formula, known))]
+    is_apart = (gaps > 0) & np.isfinite(gaps)
+    known = known[is_apart & (gaps <= 2 * rounding_at(feature, formula, known))]
     if not len(known):
         return value
     group = np.unique(np.vstack((known[:, parts], x[:, parts])), axis=0, return_inverse=True)[1]

@@ -30,11 +30,13 @@ class Writable:
         bounds: Values,
         named: Values,
         deviating: np.ndarray,
+        unrounded: list[int],
     ) -> None:
         """`bounds` are those that constraints put on single features, beside the domain's own.
 
         The `deviating` features get round ends too, but keep their small amounts. A tolerance that
-        just fits between two thresholds would otherwise leave a cell of a few floats.
+        just fits between two thresholds would otherwise leave a cell of a few floats. The
+        `unrounded` ones only lose their small amounts.
         """
         count, self._kinds = len(domain.kinds.integer), domain.kinds
         is_number = domain.low < np.inf
@@ -43,6 +45,7 @@ class Writable:
         is_entering = np.isin(np.arange(count), features)
         self._applies = is_entering | np.isin(np.arange(count), deviating)
         self._applies &= ~domain.has_own_step & ~domain.kinds.categorical & (self._low < self._high)
+        self._is_rounded = ~np.isin(np.arange(count), unrounded)
         self._data_range = np.full(count, np.inf)
         self._data_range[: len(space.features)] = space.extent[1] - space.extent[0]
 
@@ -79,6 +82,7 @@ class Writable:
         exponent = self._exponents(feature, high)[feature]
         steps = Steps.powers_of_ten(np.where(kinds.integer[feature], exponent.clip(0), exponent))
         first, last = 0.0 - _round_below(steps, -low), _round_below(steps, high)
+        first, last = np.where(self._is_rounded[feature], (first, last), (low, high))
         # The least amount is no model's threshold, so a cast to float32 may carry x across it.
         amount = self._least[feature]
         is_round = (amount > 0) & (steps.times(steps.nearest(amount)) == amount)
