@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from sklearn.ensemble import RandomForestRegressor
 from support.expression_oracle import GRID, Drawer, models
 from support.seeds import seed_count
 
@@ -276,3 +277,14 @@ def test_a_curve_of_a_sum_far_from_zero_has_its_whole_front(start):
     goals = [(a + b, "min"), (np.sqrt(start + a + b), "max")]
     front = treeopt.pareto(goals, bounds=dict.fromkeys("ab", (1, 3)), integer=["a", "b"])
     assert front.values == pytest.approx(np.array([(k, np.sqrt(start + k)) for k in range(2, 7)]))
+
+
+def test_an_optimum_that_ties_along_the_threshold_of_a_derived_product_is_proved():
+    random = np.random.default_rng(9)
+    table = pd.DataFrame(random.integers(2, 12, (200, 2)) * 0.75, columns=[*"ab"]).eval("d = a * b")
+    target = np.sin(2 * table.d / table.d.std()) + random.normal(0, 0.5, 200)
+    model = RandomForestRegressor(4, max_depth=6, max_features=2, random_state=0).fit(table, target)
+    price = 0.3 / table.d.std()
+    result = treeopt.optimize(prediction(model) - price * f("d"), data=table, time_limit=20)
+    assert result.status == "optimal"
+    assert result.value >= (model.predict(table) - price * table.d).max()

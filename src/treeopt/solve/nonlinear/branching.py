@@ -10,7 +10,7 @@ from treeopt.problem.cells import allowed_extent, cell_features
 from treeopt.problem.edit import narrowed
 from treeopt.problem.forest import same_leaves
 from treeopt.problem.graph import is_nonlinear
-from treeopt.problem.operations import MAXIMUM, QUOTIENT
+from treeopt.problem.operations import MAXIMUM, PRODUCT, QUOTIENT
 from treeopt.problem.ranges import Graph, Ranges
 from treeopt.problem.structure import Points, Problem
 from treeopt.solve.nonlinear.facets import candidates
@@ -23,6 +23,7 @@ _NARROWEST, _AROUND = 1e-11, 2e-9
 # Splitting a feature only rules out cells, whereas a sum needs a row, and one with trees a hard
 # row. So their intervals count as this much narrower.
 _SUM, _TREES = 0.5, 1e-3
+_TIE = 1e-3  # of the objective; inputs that a relaxation finds along a curve differ by less
 
 
 class Part(NamedTuple):
@@ -120,7 +121,9 @@ class Brancher:
     def _split(self, index: int) -> list[Part]:
         operation, ranges = self._graph.operations[index], self._ranges
         operands = operation.operands[operation.kind == QUOTIENT :]
-        if operation.curve is None and self._is_tie(operands[0]) and (own := self._split_leaves()):
+        is_plain = operation.kind == PRODUCT and not any(ranges.has_trees[row] for row in operands)
+        can_tie = is_plain or operation.kind == QUOTIENT
+        if can_tie and self._is_tie(operands[0]) and (own := self._split_leaves()):
             return own
         for row in sorted(operands, key=self._merit, reverse=True):
             if ranges.high[row] - ranges.low[row] <= _NARROWEST * self._size(row):
@@ -145,13 +148,14 @@ class Brancher:
     def _is_tie(self, operand: int) -> bool:
         """Whether the input is as good as the one before, though an operand is another.
 
-        A quotient or product is the same all along a curve, which no splitting of its operands gets
-        through. Once the trees are constant, the value to beat limits it, which closes the gap.
+        A quotient, or a product of features, is the same all along a curve, which no splitting of
+        its operands gets through. Once the trees are constant, the value to beat limits it.
         """
         before, now = self._before, self._values
         if before is None or before[operand] == now[operand]:
             return False
-        return self._ranges.has_trees[0] and math.isclose(before[0], now[0])
+        size = min(abs(now[0]), self._root.high[0] - self._root.low[0])
+        return self._ranges.has_trees[0] and abs(before[0] - now[0]) <= _TIE * size
 
     def _merit(self, row: int) -> float:
         """How much an operand is worth splitting: the share of its first interval that is left."""
