@@ -178,3 +178,44 @@ def test_a_distance_may_be_to_a_float32_row_whose_divisor_is_0():
     row, rules = {"a": 1, "b": 0, "d": 3}, [treeopt.predicts(model, 1)]
     options = options | {"data": table, "constraints": rules}
     assert model.predict(treeopt.optimize(treeopt.distance(row), "min", **options).to_input()) == 1
+
+
+@functools.cache
+def fitted_on_tenths(name, seed):
+    table = every_row({"a": np.arange(1, 10) / 10, "b": np.arange(1, 10) / 10})
+    table["d"] = FORMULAS[name](table.a, table.b)
+    model = xgboost.XGBRegressor(n_estimators=4, max_depth=3, n_jobs=1)
+    model.fit(table, np.random.default_rng(seed).random(len(table)))
+    return model, table, {"data": table, "derived": {"d": FORMULAS[name](*map(feature, "ab"))}}
+
+
+@pytest.mark.parametrize("weight", [10, -10])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_rounding_takes_no_derived_value_onto_or_off_a_listed_one(name, weight):
+    for seed in range(3):
+        model, table, options = fitted_on_tenths(name, seed)
+        listed = {"a": [0.1, 0.2, 0.6], "b": [0.2, 0.4, 0.7]}
+        pairs = table[table.a.isin(listed["a"]) & table.b.isin(listed["b"])]
+        listed["d"] = [FORMULAS[name](0.3, 0.6), *pairs.d.round(15)[1:]]
+        weights = {"a": 1, "b": 1, "d": weight}
+
+        def bonus(column):
+            return sum(weights[own] * column(own).isin(listed[own]) for own in listed)  # noqa: B023
+
+        result = treeopt.optimize(treeopt.prediction(model) + bonus(feature), **options)
+        # A row that misses a listed value only by rounding is no evidence.
+        gaps = np.abs(table.d.to_numpy()[:, None] - listed["d"]).min(axis=1)
+        values = (model.predict(table) + bonus(table.get))[(gaps == 0) | (gaps > 1e-9)]
+        assert result.value >= values.max() - 1e-5
+
+
+@pytest.mark.parametrize("name", ["product", "ratio", "log"])
+def test_a_float32_part_makes_up_a_fixed_float64_value(name):
+    table = every_row({"a": range(1, 9), "b": np.arange(2, 11) / 3}).astype({"b": "float32"})
+    table["d"] = FORMULAS[name](table.a, table.b)
+    model = xgboost.XGBRegressor(n_estimators=8, max_depth=4, n_jobs=1)
+    model.fit(table, np.random.default_rng(0).random(len(table)))
+    options = {"data": table, "derived": {"d": FORMULAS[name](*map(feature, "ab"))}}
+    for value in table.d[10:60:4]:
+        x = treeopt.optimize(model, fixed={"d": value}, **options).x
+        assert FORMULAS[name](x["a"], x["b"]) == pytest.approx(value, rel=1e-6)

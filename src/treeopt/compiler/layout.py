@@ -56,6 +56,7 @@ class Layout:
         parts = list(in_rows | dict.fromkeys(part for bound in bounds for part in bound.parts))
         self.outputs = [part for part in parts if isinstance(part, ModelOutput)]
         self.distances = [part for part in parts if isinstance(part, DistanceTerm)]
+        self.memberships = [part for part in parts if isinstance(part, Membership)]
         # A value that the user's own row lacks may stay missing.
         gaps = [i for part in self.distances for i in part.features[np.isnan(part.origin)]]
         domain = build_domain(self.space, limits, self.tolerances, resolver.pins, gaps, resolver)
@@ -110,7 +111,7 @@ class Layout:
         # A derived feature whose parts all move in steps need not be round.
         stepwise = [index for index, own in self.derived.items() if smooth.isdisjoint(own.features)]
         determined = self._determined()
-        compared = [p.feature for p in parts if isinstance(p, Membership) and p.relation]
+        compared = [test.feature for test in self.memberships if test.relation]
         entering = np.append(self.origin[0], numbers + compared).astype(np.intp)
         entering = np.setdiff1d(entering, [*copies, *stepwise, *determined])
         deviating = self.tolerances.feature[~self.tolerances.is_derived]

@@ -216,6 +216,7 @@ def recomputed(
     Returns, for each point and tie, whether that left the point in the cells that are `inside`.
     """
     cells, is_met = problem.cells, np.empty((len(points.x), len(ties)), bool)
+    every = np.arange(len(points.x))
     for place, (feature, formula, _, rounding, _) in enumerate(ties):
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
@@ -235,17 +236,22 @@ def recomputed(
             layout.kinds.nearest(feature, value), cells.low[chosen], cells.high[chosen]
         )
         is_exact = (cell >= 0) & ~layout.kinds.has_step[feature] | np.isnan(value)
-        is_near = ~is_exact & (np.abs(nearest - value) <= rounding)
-        if is_single(layout, feature, formula):
+        is_point = cells.low[chosen] == cells.high[chosen]
+        is_near = (~is_exact | is_point) & (np.abs(nearest - value) <= rounding)
+        if layout.kinds.float32[[feature, *formula.features]].any():
             is_rounded = np.abs(nearest - value) <= 2 * rounding_at(feature, formula, points.x)
-            is_near |= is_rounded & (cells.low[chosen] == cells.high[chosen])
+            is_near |= is_rounded & is_point
         # Only a feature that must take one of some values may cross a threshold to get there.
         own = slice(*cells.start[feature : feature + 2])
         is_moved = is_near & (nearest != value) & (cells.low[own] < cells.high[own]).any()
         if is_moved.any() and not layout.kinds.has_step[feature]:
+            is_moved &= (cell < 0) | ~inside[every, cell]
             is_near &= ~(is_moved & _is_parted(layout, feature, value, nearest))
         cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
-        is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[np.arange(len(cell)), cell]
+        is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[every, cell]
+        for test in layout.memberships:  # They tell cells apart, as trees do.
+            if test.feature == feature:
+                is_missed |= test.holds(cells.low[cell]) != test.holds(cells.low[chosen])
         is_met[:, place] &= ~is_missed
         points.cell[:, feature] = np.where(is_met[:, place], cell, chosen)
         points.x[:, feature] = np.where(is_met[:, place], value, points.x[:, feature])
