@@ -219,3 +219,11 @@ def test_a_float32_part_makes_up_a_fixed_float64_value(name):
     for value in table.d[10:60:4]:
         x = treeopt.optimize(model, fixed={"d": value}, **options).x
         assert FORMULAS[name](x["a"], x["b"]) == pytest.approx(value, rel=1e-6)
+
+
+def test_a_counterfactual_that_stops_at_a_derived_threshold_is_round():
+    model, table, options = fitted("product", "float64")
+    declined = table[model.predict(table) == 0][::4]
+    advice = treeopt.counterfactuals(model, declined, [treeopt.predicts(model, 1)], **options)
+    assert not advice.b.isin(table.b).all()
+    np.testing.assert_allclose(advice.d, advice.d.round(5), rtol=0, atol=1e-9)

@@ -132,7 +132,7 @@ class Layout:
             self.known_rows += rows
             # Where the parts can be pinned only to one row, its value is simply kept.
             own = counts[list(formula.features & free)]
-            has_several = (own > 1).any() or formula.features - free - fixed
+            has_several = (own > 1).any() or not formula.features <= free | fixed
             if len(values.feature) or (own.all() and has_several):
                 self.pinnable.append(index)
         return Values.joined(found)

@@ -10,7 +10,9 @@ import numpy as np
 
 from treeopt.compiler.derived import is_single, span_of
 from treeopt.compiler.formulas import CellValues, Compound, Formula, computed
+from treeopt.compiler.kinds import Steps
 from treeopt.compiler.layout import Layout
+from treeopt.compiler.writable import round_below
 from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NONLINEAR_TIE
 from treeopt.problem.cells import finite_extent
 from treeopt.problem.operations import PRODUCT, QUOTIENT
@@ -31,7 +33,7 @@ def _smooth_parts(layout: Layout, problem: Problem, formula: Formula) -> list[in
 
 
 def waivers(layout: Layout, problem: Problem, feature: int, formula: Formula) -> list[Formula]:
-    """For each smooth part, a formula that is 1 where it is pinned. None unless all can be."""
+    """For each smooth part, a formula that is 1 where it is pinned. Empty unless all can be."""
     cells, parts = problem.cells, sorted({*_smooth_parts(layout, problem, formula)})
     is_point = problem.allowed & (cells.low == cells.high)
     flags = {part: is_point[slice(*cells.start[part : part + 2])] for part in parts}
@@ -56,6 +58,13 @@ def moved_inwards(
     room = FLOAT32_ROUNDING * is_single(layout, feature, layout.derived[feature]) * np.abs(at)
     low = np.fmin.reduce([low + by * moves_low, *(at - room)])
     return np.array([low, np.fmax.reduce([high - by * moves_high, *(at + room)])])
+
+
+def with_round_ends(ends: np.ndarray, moved: np.ndarray, margin: float) -> np.ndarray:
+    """The `moved` ends, of which those that took the whole margin go on to a round number."""
+    steps = Steps.powers_of_ten(np.floor(np.log10(margin)))
+    rounded = [0.0 - round_below(steps, -moved[0]), round_below(steps, moved[1])]
+    return np.where(moved == ends + np.c_[[margin, -margin]], rounded, moved)
 
 
 def kept_values(layout: Layout, feature: int, formula: Formula, at_rows: np.ndarray) -> np.ndarray:

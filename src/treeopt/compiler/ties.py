@@ -24,7 +24,14 @@ from treeopt.compiler.formulas import (
 from treeopt.compiler.grid import on_grid
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
-from treeopt.compiler.margin import kept_values, margin_of, moved_inwards, moves_smoothly, waivers
+from treeopt.compiler.margin import (
+    kept_values,
+    margin_of,
+    moved_inwards,
+    moves_smoothly,
+    waivers,
+    with_round_ends,
+)
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
@@ -137,7 +144,8 @@ def tying(
     keeps_off &= not has_own_value or feature in layout.pinnable
     if keeps_off and (margin := margin_of(layout, narrower, feature, formula)):
         kept = kept_values(layout, feature, formula, at_rows)
-        inner = widened(moved_inwards(layout, feature, cell_ends, margin, kept), room)
+        moved = moved_inwards(layout, feature, cell_ends, margin, kept)
+        inner = widened(with_round_ends(cell_ends, moved, margin) if has_own_value else moved, room)
         pins = waivers(layout, narrower, feature, formula)
     # A threshold within the rounding of an end limits nothing yet, but its row may be tightened.
     is_needed = np.count_nonzero(~np.isnan(cell_ends[0])) > 1 or len(layout.tolerances.feature)
@@ -152,8 +160,9 @@ def tying(
             limits.append(_Limit(always[None]))
         # The margin is stated once for each smooth part, so it holds until all of them are pinned.
         if (sign * (inner[side] - exact[side]) > 0).any():
-            both = np.array([inner[side], exact[side]])
-            limits += [_Limit(both, pin) for pin in pins] or [_Limit(both)] * has_own_value
+            limits += [_Limit(np.array([inner[side], exact[side]]), pin) for pin in pins]
+            if has_own_value and not pins:
+                limits.append(_Limit(inner[side][None]))
         formulas += [_beyond(layout, narrower, feature, formula, sign, own) for own in limits]
     return narrower, _with_missing(layout, narrower, feature, formula, formulas), rounding
 

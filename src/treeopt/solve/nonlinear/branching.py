@@ -121,8 +121,8 @@ class Brancher:
     def _split(self, index: int) -> list[Part]:
         operation, ranges = self._graph.operations[index], self._ranges
         operands = operation.operands[operation.kind == QUOTIENT :]
-        is_plain = operation.kind == PRODUCT and not any(ranges.has_trees[row] for row in operands)
-        can_tie = is_plain or operation.kind == QUOTIENT
+        has_trees = any(ranges.has_trees[row] for row in operands)
+        can_tie = operation.kind == QUOTIENT or (operation.kind == PRODUCT and not has_trees)
         if can_tie and self._is_tie(operands[0]) and (own := self._split_leaves()):
             return own
         for row in sorted(operands, key=self._merit, reverse=True):
@@ -146,7 +146,7 @@ class Brancher:
         return []
 
     def _is_tie(self, operand: int) -> bool:
-        """Whether the input is as good as the one before, though an operand is another.
+        """Whether the input is about as good as the one before, though an operand is another.
 
         A quotient, or a product of features, is the same all along a curve, which no splitting of
         its operands gets through. Once the trees are constant, the value to beat limits it.
