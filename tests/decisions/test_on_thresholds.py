@@ -227,3 +227,19 @@ def test_a_counterfactual_that_stops_at_a_derived_threshold_is_round():
     advice = treeopt.counterfactuals(model, declined, [treeopt.predicts(model, 1)], **options)
     assert not advice.b.isin(table.b).all()
     np.testing.assert_allclose(advice.d, advice.d.round(5), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("rule", [operator.le, operator.ge, lambda d, value: ~(d == value)])
+def test_a_choice_loses_no_context_whose_derived_value_is_the_one_compared(rule):
+    amounts = np.arange(2, 8) * 0.75
+    table = every_row({"a": amounts, "b": amounts, "c": [0.0, 1.0, 2.0]})
+    table["d"] = table.a + table.b
+    model = xgboost.XGBRegressor(n_estimators=4, max_depth=3, n_jobs=1)
+    model.fit(table, np.random.default_rng(0).random(len(table)))
+    options = {"data": table, "derived": {"d": feature("a") + feature("b")}}
+    for value in (4.5, 6.0, 7.5):
+        is_met = rule(table.d, value) | (table.c >= 1)
+        best = table.assign(value=model.predict(table))[is_met].groupby(["a", "b"]).value.max()
+        rules = [rule(feature("d"), value) | (feature("c") >= 1)]
+        found = treeopt.optimize_many(model, best.index.to_frame(), constraints=rules, **options)
+        np.testing.assert_allclose(found["value"], best, atol=1e-6)

@@ -37,6 +37,7 @@ from treeopt.compiler.rows import formula_rows, with_formulas
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.problem.cells import allowed_extent, finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
+from treeopt.problem.forest import evaluate
 from treeopt.problem.operations import PRODUCT, QUOTIENT, Curve
 from treeopt.problem.ranges import whole_ranges
 from treeopt.problem.structure import Points, Problem
@@ -48,6 +49,7 @@ class Tie(NamedTuple):
     rows: tuple[int, ...]  # in the problem, those that limit its value
     rounding: float  # by how much the computed value may miss the solver's cell
     limits: tuple[Formula, ...]  # all that is kept at 0 or above, also about missing values
+    constraints: list[int]  # the problem's required rows that belong to no tie
 
 
 class _Limit(NamedTuple):
@@ -80,7 +82,7 @@ def with_ties(
         if narrower is None:
             return None, ()
         rows = tuple(row for row, f in enumerate(own, count + len(formulas)) if _is_on_value(f))
-        ties.append(Tie(feature, formula, rows, rounding, tuple(own)))
+        ties.append(Tie(feature, formula, rows, rounding, tuple(own), problem.rows.required))
         problem, formulas = narrower, formulas + own
     if not formulas:
         return problem, tuple(ties)
@@ -226,7 +228,8 @@ def recomputed(
     """
     cells, is_met = problem.cells, np.empty((len(points.x), len(ties)), bool)
     every = np.arange(len(points.x))
-    for place, (feature, formula, _, rounding, _) in enumerate(ties):
+    for place, tie in enumerate(ties):
+        feature, formula, rounding = tie.feature, tie.formula, tie.rounding
         value = computed(formula, points.x, layout.kinds)
         value, chosen = layout.kinds.stored(feature, value), points.cell[:, feature]
         is_missed = np.zeros(len(value), bool)
@@ -258,13 +261,33 @@ def recomputed(
             is_near &= ~(is_moved & _is_parted(layout, feature, value, nearest))
         cell, value = np.where(is_near, chosen, cell), np.where(is_near, nearest, value)
         is_met[:, place] = (is_exact | is_near) & (cell >= 0) & inside[every, cell]
-        for test in layout.memberships:  # They tell cells apart, as trees do.
-            if test.feature == feature:
-                is_missed |= test.holds(cells.low[cell]) != test.holds(cells.low[chosen])
+        is_missed |= _is_worse(layout, problem, tie, points, cell)
         is_met[:, place] &= ~is_missed
         points.cell[:, feature] = np.where(is_met[:, place], cell, chosen)
         points.x[:, feature] = np.where(is_met[:, place], value, points.x[:, feature])
     return is_met
+
+
+def _is_worse(
+    layout: Layout, problem: Problem, tie: Tie, points: Points, cell: np.ndarray
+) -> np.ndarray:
+    """Whether other cells of a derived feature lower the objective or break a constraint.
+
+    Trees may take two cells alike, while `isin` or a comparison does not.
+    """
+    before, after = problem.cells.low[points.cell[:, tie.feature]], problem.cells.low[cell]
+    is_worse = np.zeros(len(cell), bool)
+    for test in layout.memberships:
+        if test.feature == tie.feature:
+            is_worse |= (cell >= 0) & (test.holds(before) != test.holds(after))
+    if is_worse.any():
+        own = Points(points.cell[is_worse], points.x[is_worse])
+        old = evaluate(problem, own)[:, [0, *tie.constraints]]
+        own.cell[:, tie.feature] = cell[is_worse]
+        new = evaluate(problem, own)[:, [0, *tie.constraints]]
+        is_lower = new < old - NONLINEAR_TIE * np.abs(old)
+        is_worse[is_worse] = is_lower[:, 0] | (is_lower & (new < 0)).any(axis=1)
+    return is_worse
 
 
 def _as_known(

@@ -91,7 +91,8 @@ def check_points(
             # Ties allow for rounding, so tidying can take a part just too far. Then it stays put.
             ends = problem.cells.low[found.cell], problem.cells.high[found.cell]
             start = found._replace(x=np.clip(np.nan_to_num(found.x), *ends))
-            kept = _tidied(task, problem, box, start, np.union1d(held, task.layout.derived_parts))
+            stay = np.append(task.layout.derived_parts, [tie.feature for tie in task.ties])
+            kept = _tidied(task, problem, box, start, np.union1d(held, stay))
             kept.x[:] = task.layout.kinds.stored(slice(None), kept.x)
             is_mended = recomputed(task.layout, problem, task.ties, kept, inside).all(axis=1)
             is_mended &= ~is_tied.all(axis=1)
