@@ -243,3 +243,18 @@ def test_a_choice_loses_no_context_whose_derived_value_is_the_one_compared(rule)
         rules = [rule(feature("d"), value) | (feature("c") >= 1)]
         found = treeopt.optimize_many(model, best.index.to_frame(), constraints=rules, **options)
         np.testing.assert_allclose(found["value"], best, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_root_takes_the_best_multiple_of_its_step(seed):
+    amounts = np.arange(2, 11) * 0.75
+    table = every_row({"a": amounts, "b": amounts})
+    table["d"] = np.sqrt(table.a + table.b)
+    model = xgboost.XGBRegressor(n_estimators=4, max_depth=3, n_jobs=1)
+    model.fit(table, np.random.default_rng(seed).random(len(table)))
+    options = {"data": table, "derived": {"d": np.sqrt(feature("a") + feature("b"))}}
+    objective = treeopt.prediction(model) - 0.6 * feature("d")
+    result = treeopt.optimize(objective, step={"d": 0.05}, threads=1, **options)
+    grid = every_row({"a": np.arange(150, 751) / 100, "d": np.arange(35, 78) / 20})
+    grid = grid.assign(b=grid.d**2 - grid.a)[[*table]].query("1.5 <= b <= 7.5")
+    assert result.value == pytest.approx((model.predict(grid) - 0.6 * grid.d).max(), abs=1e-6)

@@ -21,6 +21,7 @@ _MAGNIFIED = 1e4  # the size of each row, as the LP sees it
 # refinement it counts as at least this share of its cell's width.
 _LEAST_SHARES = (2.0**-10, 2.0**-20, 2.0**-30, 2.0**-40)
 _BROKE_DOWN = 4  # the status of `linprog` for numerical trouble
+_MOST_ITERATIONS = 1000  # of the interior point method, which usually takes tens
 _LEAST_ENTRY, _LARGEST_ENTRY = 2e-9, 1e12  # HiGHS takes an entry of 1e-9 or less for 0
 _LP_FEASIBILITY = _MAGNIFIED * SOLVER_FEASIBILITY / 10
 _LP_OPTIONS = {
@@ -160,7 +161,8 @@ def _maximise(
 
     solve = partial(linprog, -gain, -matrix, constant, bounds=box, options=_LP_OPTIONS)
     if (answer := solve(method="highs-ds")).status == _BROKE_DOWN:
-        answer = solve(method="highs-ipm")  # The simplex method can fail on nearly parallel rows.
+        # The simplex method can fail on nearly parallel rows, and this one can go on for ever.
+        answer = solve(method="highs-ipm", options=_LP_OPTIONS | {"maxiter": _MOST_ITERATIONS})
     if not answer.success:
         raise SolverError(
             f"The constraints could not be met exactly ({answer.message}). Give the features "

@@ -1,10 +1,12 @@
 """The best input found so far, shared by all threads."""
 
 import threading
+from contextlib import suppress
 
 import numpy as np
 
 from treeopt.core.tolerances import GRID_ROUNDING, SOLVER_FEASIBILITY, SUM_ROUNDING
+from treeopt.errors import SolverError
 from treeopt.problem.forest import scores_at
 from treeopt.problem.local_search import LocalSearch
 from treeopt.problem.polish import polish
@@ -115,8 +117,9 @@ class Incumbent:
         if (loosening > SOLVER_FEASIBILITY).any():
             rows = self.linear_rows(point.cell)
             exact = self.problem._replace(rows=rows._replace(constant=rows.constant - loosening))
-            if (polished := polish(exact, point)).value > -np.inf:
-                return polished.point, polished.value
+            with suppress(SolverError):  # The exact limits may leave too thin a wedge for an LP.
+                if (polished := polish(exact, point)).value > -np.inf:
+                    return polished.point, polished.value
         return point, self.value
 
 

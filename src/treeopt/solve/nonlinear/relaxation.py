@@ -13,6 +13,8 @@ from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, capped, side_
 
 Key = tuple[int, float]  # an operation or a row, and 1 for above it or -1 for below
 
+_LEAST_WIDTH = 1e-6  # of an extra input, as a share of its size
+
 
 class Goal(NamedTuple):
     """That `sign * row + constant` is as large as can be, or at least 0."""
@@ -142,12 +144,21 @@ class Relaxation:
         softmax = tuple(term._replace(row=places[term.row]) for term in rows.softmax)
         problem = problem._replace(rows=Rows(constant, weights, slope, offset, softmax))
         if count:
-            low, high = np.array([self._ranges.spans[index] for index, _ in self._extras]).T
+            low, high = np.array([self._extra_span(*key) for key in self._extras]).T
             no = np.zeros(count, bool)
             problem = with_features(problem, Cells(np.arange(count + 1), low, high, no, no), ~no)
             more = [[own.extras.get(key, 0.0) for key in self._extras] for own in linear]
             problem.rows.slope[:, -count:] = more
         return problem
+
+    def _extra_span(self, index: int, sign: float) -> tuple[float, float]:
+        """An operation's interval, widened at the end that no row pushes its extra input to.
+
+        Solvers scale rows by their ranges, so an interval of a few floats would magnify rounding.
+        """
+        low, high = self._ranges.spans[index]
+        width = _LEAST_WIDTH * min(abs(low), abs(high))
+        return (min(low, high - width), high) if sign > 0 else (low, max(high, low + width))
 
 
 def _with_facet(own: _Linear, facet: Facet, factor: float) -> _Linear:
