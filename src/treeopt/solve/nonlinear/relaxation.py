@@ -85,17 +85,27 @@ class Relaxation:
     def is_exact(self) -> bool:
         return all(side.is_exact for side in self.sides.values())
 
-    def errors(
-        self, goal: Goal, values: Sequence[float], point: Points
-    ) -> Iterator[tuple[Key, float]]:
+    def errors(self, goal: Goal, values: Sequence[float], point: Points) -> dict[Key, float]:
         """What each operation adds to a goal's linear row beyond its own value, at an input."""
+        if goal.row:
+            # A constraint has rows for some choices of facets, but surely only for the first ones.
+            # If the closest facets do not explain why the input misses it, their row is absent.
+            closest = dict(self._errors(goal, values, point, None))
+            if 2 * sum(closest.values()) >= -(goal.sign * values[goal.row] + goal.constant):
+                return closest
+        return dict(self._errors(goal, values, point, 1))
+
+    def _errors(
+        self, goal: Goal, values: Sequence[float], point: Points, count: int | None
+    ) -> Iterator[tuple[Key, float]]:
+        """Where one facet of an operation will do, the closest of the first `count` is taken."""
         factors = {goal.row: goal.sign}
         for index in reversed(self._graph.live):
             operation = self._graph.operations[index]
             if factor := sum(c * factors.get(row, 0.0) for row, c in operation.uses):
                 sign = 1.0 if factor > 0 else -1.0
                 side = self._side(index, sign)
-                used = side.facets if side.needs_all or goal.row else side.facets[:1]
+                used = side.facets if side.needs_all else side.facets[:count]
                 facet = min(used, key=lambda own: sign * own.at(values, point))
                 yield (index, sign), factor * (facet.at(values, point) - operation.at(values))
                 for row, coefficient in facet.coefficients:

@@ -212,7 +212,7 @@ class NonlinearSearch:
             if row and goal.sign * values[row] + goal.constant >= -10 * least:
                 continue
             scale = min(self._root.high[row] - self._root.low[row], sizes[row] or math.inf) or 1.0
-            for key, error in relaxation.errors(goal, values, point):
+            for key, error in relaxation.errors(goal, values, point).items():
                 if not error <= least / len(self._whole.live):
                     blame[key] = max(blame.get(key, 0.0), error / scale if error > 0 else math.inf)
         return sorted(blame, key=blame.__getitem__, reverse=True)
