@@ -13,7 +13,7 @@ from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, capped, side_
 
 Key = tuple[int, float]  # an operation or a row, and 1 for above it or -1 for below
 
-_LEAST_WIDTH = 1e-6  # of an extra input, as a share of its size
+_LEAST_WIDTH = 1e-4  # of an extra input, as a share of its size
 
 
 class Goal(NamedTuple):
