@@ -13,7 +13,7 @@ from treeopt.solve.nonlinear.facets import CellTerms, Facet, Side, capped, side_
 
 Key = tuple[int, float]  # an operation or a row, and 1 for above it or -1 for below
 
-_LEAST_WIDTH = 1e-4  # of an extra input, as a share of its size
+_LEAST_WIDTH = 1e-4  # of an extra input, as a share of its size or, if less, its first width
 
 
 class Goal(NamedTuple):
@@ -51,12 +51,14 @@ class Relaxation:
         self,
         graph: Graph,
         ranges: Ranges,
+        root: Ranges,
         limited: Sequence[Key],
         cuts: Mapping[int, Sequence[float]],
         near: Sequence[float] | None,
     ) -> None:
         """`limited` are the operands that rows must keep within one end of their intervals."""
         self._graph, self._ranges, self._cuts, self._near = graph, ranges, cuts, near
+        self._root = root
         is_linear = ~is_nonlinear(ranges.problem.rows)
         self.single = {
             row: int(features[0])
@@ -166,8 +168,8 @@ class Relaxation:
 
         Solvers scale rows by their ranges, so an interval of a few floats would magnify rounding.
         """
-        low, high = self._ranges.spans[index]
-        width = _LEAST_WIDTH * min(abs(low), abs(high))
+        (low, high), (least, most) = self._ranges.spans[index], self._root.spans[index]
+        width = _LEAST_WIDTH * min(abs(low), abs(high), most - least)
         return (min(low, high - width), high) if sign > 0 else (low, max(high, low + width))
 
 

@@ -111,7 +111,7 @@ class NonlinearSearch:
         if (ranges := self._tightened(part, graph)) is None:
             self._next = None
             return None
-        relaxation = Relaxation(graph, ranges, part.limited, part.cuts, part.near)
+        relaxation = Relaxation(graph, ranges, self._root, part.limited, part.cuts, part.near)
         is_strict, before = node.is_strict or relaxation.is_exact, self._target
         found = self._solve_linear(relaxation.problem, is_strict)
         bound = min(found.bound, -node.priority, ranges.high[0])
