@@ -14,7 +14,7 @@ import numpy as np
 from treeopt.compiler import summaries
 from treeopt.compiler.domain import Domain
 from treeopt.compiler.formulas import Evaluator, Formula, Membership, computed
-from treeopt.compiler.source import Source
+from treeopt.compiler.source import Source, thresholds_of
 from treeopt.compiler.space import Space
 from treeopt.compiler.values import Values
 from treeopt.core.arrays import expand
@@ -163,8 +163,8 @@ class Corners:
         """The rising numbers that end a feature's cells, after one just below its least value."""
         if feature not in self._edges:
             low, high = self._domain.kinds.stored(feature, np.array(self._extent)[:, feature])
-            own = np.concatenate([[], *(source.thresholds(feature) for source in self._sources)])
-            inner = np.unique(own[(low <= own) & (own < high)])
+            own = thresholds_of(self._sources, feature)
+            inner = own[(low <= own) & (own < high)]
             self._edges[feature] = np.r_[np.nextafter(low, -np.inf), inner, max(low, high)]
         return self._edges[feature]
 

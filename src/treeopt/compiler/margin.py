@@ -12,7 +12,7 @@ from treeopt.compiler.derived import is_single, span_of
 from treeopt.compiler.formulas import CellValues, Compound, Formula, computed
 from treeopt.compiler.kinds import Steps
 from treeopt.compiler.layout import Layout
-from treeopt.compiler.writable import round_below
+from treeopt.compiler.writable import round_inwards
 from treeopt.core.tolerances import FLOAT32_ROUNDING, KEPT_OFF, NONLINEAR_TIE
 from treeopt.problem.cells import finite_extent
 from treeopt.problem.operations import PRODUCT, QUOTIENT
@@ -63,7 +63,7 @@ def moved_inwards(
 def with_round_ends(ends: np.ndarray, moved: np.ndarray, margin: float) -> np.ndarray:
     """The `moved` ends, of which those that took the whole margin go on to a round number."""
     steps = Steps.powers_of_ten(np.floor(np.log10(margin)))
-    rounded = [0.0 - round_below(steps, -moved[0]), round_below(steps, moved[1])]
+    rounded = round_inwards(steps, *moved)
     return np.where(moved == ends + np.c_[[margin, -margin]], rounded, moved)
 
 

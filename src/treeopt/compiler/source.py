@@ -1,5 +1,6 @@
 """A model wired to the features of a problem."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -73,3 +74,8 @@ class Source:
     def predict(self, x: np.ndarray) -> np.ndarray:
         """The model's own outputs, shape (points, outputs)."""
         return np.asarray(self.fitted.predict(self.encoded(x)), np.float64)
+
+
+def thresholds_of(sources: Iterable[Source], feature: int) -> np.ndarray:
+    """The distinct thresholds of some sources on one of the problem's numbers, in rising order."""
+    return np.unique(np.concatenate([[], *(source.thresholds(feature) for source in sources)]))

@@ -34,6 +34,7 @@ from treeopt.compiler.margin import (
 )
 from treeopt.compiler.relations import dummy_counts
 from treeopt.compiler.rows import formula_rows, with_formulas
+from treeopt.compiler.source import thresholds_of
 from treeopt.core.tolerances import FLOAT32_ROUNDING, NONLINEAR_TIE, SUM_ROUNDING
 from treeopt.problem.cells import allowed_extent, finite_extent, has_slope, locate
 from treeopt.problem.edit import narrowed
@@ -156,7 +157,7 @@ def tying(
         limits: list[Formula | _Limit] = []
         always = exact[side] if pins else inner[side]
         if has_own_value:
-            spared = [_Limit(-sign * room[None]).as_formula(feature)] if room.any() else []
+            spared = [Formula({CellValues(feature, -sign * room): 1.0})] if room.any() else []
             limits.append(summed([Formula({feature: 1.0}), missed.times(-sign), *spared]))
         elif is_needed or (always != end).any():
             limits.append(_Limit(always[None]))
@@ -311,7 +312,7 @@ def _as_known(
 
 def _is_parted(layout: Layout, feature: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For pairs of a feature's values, whether some tree tells the two apart."""
-    thresholds = np.sort(np.concatenate([[], *(own.thresholds(feature) for own in layout.sources)]))
+    thresholds = thresholds_of(layout.sources, feature)
     return thresholds.searchsorted(first) != thresholds.searchsorted(second)
 
 

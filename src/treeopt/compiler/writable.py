@@ -81,7 +81,7 @@ class Writable:
         feature, low, high = feature[own], low[own], high[own]
         exponent = self._exponents(feature, high)[feature]
         steps = Steps.powers_of_ten(np.where(kinds.integer[feature], exponent.clip(0), exponent))
-        first, last = 0.0 - round_below(steps, -low), round_below(steps, high)
+        first, last = round_inwards(steps, low, high)
         first, last = np.where(self._is_rounded[feature], (first, last), (low, high))
         # The least amount is no model's threshold, so a cast to float32 may carry x across it.
         amount = self._least[feature]
@@ -134,7 +134,12 @@ class Writable:
         return np.where(is_like_data | ~(allowed > 0) | (allowed > FAR * usual), usual, allowed)
 
 
-def round_below(steps: Steps, x: np.ndarray) -> np.ndarray:
+def round_inwards(steps: Steps, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last multiple within each interval."""
+    return 0.0 - _round_below(steps, -low), _round_below(steps, high)
+
+
+def _round_below(steps: Steps, x: np.ndarray) -> np.ndarray:
     """The greatest multiple up to `x` that stays so when cast to float32, if that is finer."""
     with np.errstate(all="ignore"):
         count = steps.nearest(x)
