@@ -5,15 +5,13 @@ from itertools import takewhile
 
 import numpy as np
 
-from treeopt.compiler.formulas import (
-    Evaluator,
-    Formula,
-)
+from treeopt.compiler.formulas import Evaluator, Formula
 from treeopt.compiler.layout import Layout
 from treeopt.compiler.lowering import Lowering
 from treeopt.compiler.rows import formula_rows
 from treeopt.core.tolerances import FLOAT32_ROUNDING
 from treeopt.errors import InputError
+from treeopt.problem.cells import allowed_extent
 from treeopt.problem.operations import QUOTIENT
 from treeopt.problem.ranges import HUGE, Graph, Ranges, whole_ranges
 from treeopt.problem.structure import Problem
@@ -27,6 +25,16 @@ def is_single(layout: Layout, feature: int, formula: Formula) -> bool:
 def rounding_at(feature: int, formula: Formula, x: np.ndarray) -> np.ndarray:
     """How far float32 can move a derived feature from its formula, at each of some inputs."""
     return FLOAT32_ROUNDING * np.fmax(Evaluator(x).measure(formula)[1], np.abs(x[:, feature]))
+
+
+def at_known_rows(layout: Layout, problem: Problem) -> np.ndarray:
+    """The input at each known row, with NaN for the features that it leaves open."""
+    low, high = allowed_extent(problem)
+    blocks = [np.empty((0, len(low)))]
+    for features, values in layout.known_rows:
+        blocks.append(np.tile(np.where(low == high, low, np.nan), (len(values), 1)))
+        blocks[-1][:, features] = values
+    return np.vstack(blocks)
 
 
 def span_of(layout: Layout, feature: int, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from treeopt.compiler.formulas import Evaluator, ModelOutput, Requirement
 from treeopt.compiler.linked import output_at
-from treeopt.compiler.ties import recomputed
+from treeopt.compiler.recompute import recomputed
 from treeopt.core.run import Status
 from treeopt.core.tolerances import (
     ANSWER_FEASIBILITY,

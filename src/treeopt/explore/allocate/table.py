@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from treeopt.compiler.formulas import Evaluator
+from treeopt.compiler.recompute import recomputed
 from treeopt.compiler.relations import dummy_counts
-from treeopt.compiler.ties import recomputed
 from treeopt.core.jit import kernel, lean_kernel, subkernel
 from treeopt.core.tolerances import SUM_ROUNDING
 from treeopt.explore.allocate.pieces import Pieces
